@@ -1,0 +1,17 @@
+# Turns the AMAXIS_CUDA setting into the boolean AMAXIS_WITH_CUDA.
+if(AMAXIS_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(AMAXIS_WITH_CUDA ON)
+  else()
+    set(AMAXIS_WITH_CUDA OFF)
+  endif()
+else()
+  set(AMAXIS_WITH_CUDA ${AMAXIS_CUDA})
+endif()
+
+if(AMAXIS_WITH_CUDA)
+  include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
+endif()
+message(STATUS "amaxis: CUDA back end ${AMAXIS_WITH_CUDA}")

@@ -1,0 +1,19 @@
+# Settings that all of this project's own targets share.
+function(amaxis_configure_target target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${target} PRIVATE
+    ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
+  # Scales and codes must match on every back end, so the compiler may not fuse or reorder floats.
+  set(flags -Wall -Wextra -Wshadow -fno-fast-math -ffp-contract=off)
+  if(AMAXIS_WERROR)
+    list(APPEND flags -Werror)
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+endfunction()
+
+# An object library, so that the real and the emulated programs share one compilation.
+function(amaxis_add_objects target)
+  add_library(${target} OBJECT ${ARGN})
+  amaxis_configure_target(${target})
+endfunction()

@@ -1,0 +1,69 @@
+#include "amaxis/core/context.h"
+
+#include <utility>
+
+#include "amaxis/core/internal/config.h"
+#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/fail.h"
+
+namespace amaxis {
+namespace {
+
+std::unique_ptr<Runtime> make_runtime(Device device, const ContextOptions& options) {
+  constexpr int kMaxThreads = 1024;
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    fail("Context: threads: expected 0 to {}, got {}", kMaxThreads, options.threads);
+  }
+  if (!device.is_cuda()) return cpu::make_runtime(options);
+#if AMAXIS_WITH_CUDA
+  return cuda::make_runtime(device, options);
+#else
+  fail("{} is not available: this build has no CUDA back end", to_string(device));
+#endif
+}
+
+}  // namespace
+
+Context::Impl::Impl(Device device, const ContextOptions& options)
+    : runtime(make_runtime(device, options)), pool(*runtime, device, options.allocator) {}
+
+Context::Context(Device device, const ContextOptions& options)
+    : device_(device), impl_(std::make_shared<Impl>(device, options)) {}
+
+Context::~Context() = default;
+
+void* Context::stream() const {
+  return impl_->runtime->stream();
+}
+
+std::string Context::describe() const {
+  return impl_->runtime->describe();
+}
+
+void Context::synchronize() {
+  ++impl_->host_synchronizations;
+  impl_->runtime->synchronize();
+}
+
+ContextStats Context::stats() const {
+  return {.system_allocations = impl_->pool.system_allocations(),
+          .host_synchronizations = impl_->host_synchronizations,
+          .kernel_launches = impl_->kernel_launches,
+          .bytes_in_use = impl_->pool.bytes_in_use(),
+          .peak_bytes_in_use = impl_->pool.peak_bytes_in_use()};
+}
+
+std::int64_t Context::available_memory() const {
+  return impl_->runtime->free_memory() + impl_->pool.bytes_cached();
+}
+
+void Context::release_cached_memory() {
+  synchronize();
+  impl_->pool.release_cached();
+}
+
+void Context::observe_kernels(std::function<void(std::string_view)> observer) {
+  impl_->kernel_observer = std::move(observer);
+}
+
+}  // namespace amaxis

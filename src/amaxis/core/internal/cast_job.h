@@ -1,0 +1,22 @@
+#pragma once
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/internal/matrix.h"
+
+namespace amaxis {
+
+/// Float matrices of one shape, not empty. They may be the same memory.
+struct CastJob {
+  Matrix from;
+  Matrix to;
+  bool accumulate = false;
+};
+
+namespace cpu {
+void cast(Context& ctx, const CastJob& job);
+}
+namespace cuda {
+void cast(Context& ctx, const CastJob& job);
+}
+
+}  // namespace amaxis

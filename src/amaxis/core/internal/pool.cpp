@@ -1,0 +1,100 @@
+#include "amaxis/core/internal/pool.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/portable.h"
+
+namespace amaxis {
+namespace {
+
+// Eight classes per power of two, so batches of nearly equal size share blocks and at most an
+// eighth is wasted.
+std::int64_t block_size(std::int64_t bytes) {
+  const auto step = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(bytes) / 8);
+  return round_up(bytes, std::max<std::int64_t>(step, 256));
+}
+
+double mebibytes(std::int64_t bytes) {
+  return static_cast<double>(bytes) / (1 << 20);
+}
+
+}  // namespace
+
+Pool::Pool(Runtime& runtime, Device device, std::shared_ptr<Allocator> user_allocator)
+    : runtime_(runtime), device_(device), user_allocator_(std::move(user_allocator)) {}
+
+Pool::~Pool() {
+  release_cached();
+}
+
+void* Pool::allocate(std::int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  void* data = user_allocator_ ? user_allocator_->allocate(bytes) : take_block(block_size(bytes));
+  if (data == nullptr) {
+    fail("out of memory on {}: asked for {:.1f} MiB, with {:.1f} MiB in use and {:.1f} MiB free",
+         to_string(device_), mebibytes(bytes), mebibytes(bytes_in_use_),
+         mebibytes(runtime_.free_memory()));
+  }
+  const std::uintptr_t alignment = device_.is_cuda() ? 256 : 64;
+  if (user_allocator_ && reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
+    user_allocator_->deallocate(data, bytes);
+    fail("Allocator::allocate: expected memory aligned to {} bytes, got address {}", alignment,
+         data);
+  }
+  bytes_in_use_ += bytes;
+  peak_bytes_in_use_ = std::max(peak_bytes_in_use_, bytes_in_use_);
+  return data;
+}
+
+void* Pool::take_block(std::int64_t block_bytes) {
+  SizeClass& size_class = classes_[block_bytes];
+  if (!size_class.free_blocks.empty()) {
+    void* block = size_class.free_blocks.back();
+    size_class.free_blocks.pop_back();
+    return block;
+  }
+  size_class.free_blocks.reserve(std::bit_ceil(size_class.blocks + 1));
+  void* block = runtime_.allocate(block_bytes);
+  if (block == nullptr) {
+    release_cached();
+    block = runtime_.allocate(block_bytes);
+  }
+  if (block != nullptr) {
+    ++size_class.blocks;
+    ++system_allocations_;
+  }
+  return block;
+}
+
+void Pool::deallocate(void* data, std::int64_t bytes) noexcept {
+  if (data == nullptr) return;
+  bytes_in_use_ -= bytes;
+  if (user_allocator_) {
+    user_allocator_->deallocate(data, bytes);
+  } else {
+    classes_.find(block_size(bytes))->second.free_blocks.push_back(data);
+  }
+}
+
+void Pool::release_cached() noexcept {
+  for (auto& [block_bytes, size_class] : classes_) {
+    for (void* block : size_class.free_blocks) {
+      runtime_.deallocate(block);
+    }
+    size_class.blocks -= size_class.free_blocks.size();
+    size_class.free_blocks.clear();
+  }
+}
+
+std::int64_t Pool::bytes_cached() const {
+  std::int64_t total = 0;
+  for (const auto& [block_bytes, size_class] : classes_) {
+    total += block_bytes * std::ssize(size_class.free_blocks);
+  }
+  return total;
+}
+
+}  // namespace amaxis

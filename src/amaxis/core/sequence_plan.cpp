@@ -1,0 +1,65 @@
+#include "amaxis/core/sequence_plan.h"
+
+#include <algorithm>
+
+#include "amaxis/core/internal/fail.h"
+
+namespace amaxis {
+namespace {
+
+std::int64_t longest_sequence(std::span<const std::int64_t> offsets) {
+  if (offsets.empty()) fail("SequencePlan: offsets: expected at least one entry, got none");
+  if (offsets[0] != 0) fail("SequencePlan: offsets: expected to start at 0, got {}", offsets[0]);
+  std::int64_t longest = 0;
+  for (std::size_t i = 1; i < offsets.size(); ++i) {
+    if (offsets[i] < offsets[i - 1]) {
+      fail("SequencePlan: offsets: expected never to fall, got {} after {} at index {}", offsets[i],
+           offsets[i - 1], i);
+    }
+    longest = std::max(longest, offsets[i] - offsets[i - 1]);
+  }
+  return longest;
+}
+
+std::int64_t entries_for(std::int64_t sequences) {
+  constexpr std::int64_t kMaxSequences = std::int64_t{1} << 28;
+  if (sequences < 0 || sequences > kMaxSequences) {
+    fail("SequencePlan: expected 0 to {} sequences, got {}", kMaxSequences, sequences);
+  }
+  return sequences + 1;
+}
+
+}  // namespace
+
+SequencePlan::SequencePlan(Context& ctx, std::span<const std::int64_t> offsets,
+                           std::int64_t capacity)
+    : device_offsets_(ctx, DType::i64, {std::max(std::ssize(offsets), entries_for(capacity))}),
+      staging_(ctx, DType::i64, device_offsets_.shape()) {
+  offsets_.reserve(device_offsets_.size(0));
+  update(ctx, offsets);
+}
+
+SequencePlan SequencePlan::uniform(Context& ctx, std::int64_t sequences, std::int64_t length) {
+  Shape{sequences, length}.elements();  // refuses negative and overflowing sizes
+  std::vector<std::int64_t> offsets(entries_for(sequences));
+  for (std::int64_t i = 0; i <= sequences; ++i) {
+    offsets[i] = i * length;
+  }
+  return {ctx, offsets};
+}
+
+void SequencePlan::update(Context& ctx, std::span<const std::int64_t> offsets) {
+  const std::int64_t longest = longest_sequence(offsets);
+  if (std::ssize(offsets) - 1 > capacity()) {
+    fail("SequencePlan: offsets: expected at most the plan's capacity of {} sequences, got {}",
+         capacity(), offsets.size() - 1);
+  }
+  auto* staged = staging_.host().data<std::int64_t>();
+  std::fill(std::copy(offsets.begin(), offsets.end(), staged), staged + capacity() + 1,
+            offsets.back());
+  staging_.upload(ctx, device_offsets_);
+  offsets_.assign(staged, staged + offsets.size());
+  longest_ = longest;
+}
+
+}  // namespace amaxis

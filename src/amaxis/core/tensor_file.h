@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/tensor_view.h"
+
+namespace amaxis {
+
+/// Named host tensors and text metadata: the contents of a safetensors file.
+class TensorFile {
+ public:
+  /// A truncated or malformed file is an error that names it and the cause. So is an altered one,
+  /// if it was written by `save`.
+  static TensorFile load(const std::filesystem::path& path);
+  static TensorFile parse(std::span<const std::byte> bytes);
+
+  /// Atomic and durable: a kill or a full disk leaves the previous file whole. Adds a checksum of
+  /// the tensors and metadata.
+  void save(const std::filesystem::path& path) const;
+  std::vector<std::byte> serialize() const;
+
+  /// Copies in a contiguous tensor from the CPU or the context's device. Waits for the stream.
+  void put(Context& ctx, const std::string& name, const TensorView& tensor);
+
+  bool contains(const std::string& name) const;
+  /// A read-only CPU view. A missing name is an error.
+  TensorView at(const std::string& name) const;
+  /// In sorted order.
+  std::vector<std::string> names() const;
+
+  std::map<std::string, std::string>& metadata() { return metadata_; }
+  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+
+  /// The path it was loaded from, for messages; empty if it was made in memory.
+  const std::string& origin() const { return origin_; }
+
+ private:
+  struct Entry {
+    DType dtype;
+    Shape shape;
+    std::vector<std::byte> bytes;
+  };
+
+  std::map<std::string, Entry> tensors_;
+  std::map<std::string, std::string> metadata_;
+  std::string origin_;
+};
+
+}  // namespace amaxis

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/tensor_view.h"
+#include "amaxis/recipe/layer_recipe.h"
+
+namespace amaxis {
+
+struct ScaledOperand {
+  TensorView codes{};  ///< e4m3 or e5m2, two axes, as stored; one of them is contiguous
+  TensorView scale{};  ///< FP32: one value, or [m, 1] for `a` and [1, n] for `b`
+  bool transpose = false;
+};
+
+struct ScaledMmOptions {
+  TensorView bias{};  ///< [n], any float type
+  Strategy strategy = Strategy::automatic;
+  bool fast_accumulate = false;  ///< lets FP8 tensor cores keep a shorter accumulator
+};
+
+/// `c[m, n] = (op(a) @ op(b)) * scale_a * scale_b + bias`, accumulated in FP32. Any sizes, and any
+/// pair of formats. `c` is FP32, FP16 or BF16.
+void scaled_mm(Context& ctx, const ScaledOperand& a, const ScaledOperand& b, const Output& c,
+               const ScaledMmOptions& options = {});
+
+/// Whether the context's device has FP8 tensor cores, which `Strategy::native` needs.
+bool has_native_fp8(const Context& ctx);
+
+}  // namespace amaxis

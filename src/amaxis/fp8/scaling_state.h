@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "amaxis/core/tensor.h"
+#include "amaxis/recipe/layer_recipe.h"
+
+namespace amaxis {
+
+/// A host copy of one layer's scaling state. Arrays are indexed by role: input, weight, grad.
+struct ScalingSnapshot {
+  std::array<float, 3> scales{1.0f, 1.0f, 1.0f};
+  std::vector<float> history{};    ///< [3, amax_history_len, 2]: (amax, invalid), newest first
+  std::array<float, 9> pending{};  ///< [3, 3]: (amax, invalid, seen) since the last advance
+  std::array<bool, 3> primed{};
+  std::int64_t step = 0;
+
+  bool operator==(const ScalingSnapshot&) const = default;
+};
+
+/// The state that `recipe` starts from.
+ScalingSnapshot initial_snapshot(const LayerRecipe& recipe);
+
+/// One layer's scales, amax histories, pending observations and step counter, on the device.
+class ScalingState {
+ public:
+  ScalingState(Context& ctx, const LayerRecipe& recipe);
+
+  const LayerRecipe& recipe() const { return recipe_; }
+  Device device() const { return memory_.device(); }
+
+  /// Both wait for the stream. `write` keeps the state's address, and refuses a snapshot with
+  /// another history length or with impossible values.
+  ScalingSnapshot read(Context& ctx) const;
+  void write(Context& ctx, const ScalingSnapshot& snapshot);
+
+  /// Returns one role to its initial state, in stream order.
+  void reset(Context& ctx, Role role);
+
+  /// For the library's own kernels; not part of the API.
+  struct Record;
+  Record* record() const { return memory_.data<Record>(); }
+
+ private:
+  LayerRecipe recipe_;
+  Tensor memory_;
+};
+
+/// Throws unless a state under `recipe` could hold `snapshot`.
+void validate(const ScalingSnapshot& snapshot, const LayerRecipe& recipe);
+
+}  // namespace amaxis

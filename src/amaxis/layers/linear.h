@@ -1,0 +1,87 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "amaxis/core/tensor.h"
+#include "amaxis/fp8/scaling_state.h"
+#include "amaxis/layers/layer.h"
+#include "amaxis/recipe/recipe.h"
+
+namespace amaxis {
+
+/// `y = x Wᵀ + b`, with all three products on FP8 operands. It borrows the master weights, and owns
+/// its scaling state and a copy of W that is cast once per optimizer step.
+class Linear final : public Layer {
+ public:
+  /// What `backward` needs from one `forward`. Move-only; its memory is the context's.
+  class Saved {
+   public:
+    Saved() = default;
+
+   private:
+    friend class Linear;
+
+    Tensor x_;  // FP8 codes, or a plain copy under `scaling: none`
+    Tensor x_scale_;
+    Shape x_shape_;
+    DType x_dtype_ = DType::f32;
+    bool x_transposed_ = false;
+    std::shared_ptr<const void> weight_version_;
+  };
+
+  /// Each may be FP32 or have x's dtype. Those left out are not computed.
+  struct Gradients {
+    Output input{};   ///< shaped as x
+    Output weight{};  ///< [out, in]
+    Output bias{};    ///< [out]
+  };
+
+  /// `weight` is [out, in] and `bias` is [out], in any float types. `name` picks the recipe's
+  /// overrides, and identifies the layer in errors and saved state.
+  Linear(Context& ctx, const Recipe& recipe, std::string name, const TensorView& weight,
+         const TensorView& bias = {});
+  Linear(Linear&&) noexcept;
+  Linear& operator=(Linear&&) noexcept;
+  ~Linear() override;
+
+  /// `x` is [..., in] and `y` is [..., out], in x's dtype or FP32. Any number of calls may be in
+  /// flight within a step, and repeating one gives the same bytes and the same state.
+  [[nodiscard]] Saved forward(Context& ctx, const TensorView& x, const Output& y);
+
+  /// `forward` that saves and observes nothing.
+  void evaluate(Context& ctx, const TensorView& x, const Output& y);
+
+  /// `dy` is shaped as y, in x's dtype or FP32. Must come before the step's `after_step`.
+  void backward(Context& ctx, const Saved& saved, const TensorView& dy, const Gradients& gradients);
+
+  /// The master weights were changed outside an optimizer step: recast them at the next use.
+  void weights_changed();
+
+  /// Other weights were swapped in: also forget the weight role's history and scale.
+  void weights_replaced(Context& ctx);
+
+  /// The same weights now live elsewhere, perhaps in another float type. Keeps the scaling state,
+  /// and moves it if `ctx` is on another device.
+  void rebind(Context& ctx, const TensorView& weight, const TensorView& bias = {});
+
+  /// Recasts the master weights now. `StepHooks::after_step` calls this.
+  void refresh_weight(Context& ctx);
+
+  const std::string& name() const;
+  const TensorView& weight() const;
+  const TensorView& bias() const;
+  /// The whole recipe that the layer was made from. Its own settings are `scaling().recipe()`.
+  const Recipe& recipe() const;
+  /// After writing to the state, call `weights_changed`.
+  ScalingState& scaling();
+  const ScalingState& scaling() const;
+
+  std::vector<Linear*> linears() override { return {this}; }
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace amaxis

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "amaxis/core/tensor_file.h"
+#include "amaxis/optim_hooks/step_check.h"
+
+namespace amaxis {
+
+/// Borrowed, contiguous tensors of one shape.
+struct Parameter {
+  std::string name;
+  TensorView value{};     ///< FP32
+  TensorView gradient{};  ///< any float type
+  bool decays = true;
+};
+
+struct AdamWOptions {
+  float learning_rate = 1e-3f;
+  float beta1 = 0.9f;
+  float beta2 = 0.999f;
+  float epsilon = 1e-8f;
+  float weight_decay = 0.01f;
+};
+
+/// Adam with decoupled weight decay, fused over all parameters. Owns the moments and step count.
+class AdamW {
+ public:
+  AdamW(Context& ctx, std::vector<Parameter> parameters, const AdamWOptions& options = {});
+  AdamW(AdamW&&) noexcept;
+  AdamW& operator=(AdamW&&) noexcept;
+  ~AdamW();
+
+  /// Updates with the check's clip factor. A skipped step changes nothing, its count included.
+  void step(Context& ctx, const StepCheck& check);
+
+  void set_learning_rate(float learning_rate);
+
+  /// The parameters' gradients, for `StepHooks::before_step`.
+  std::span<const TensorView> gradients() const;
+
+  /// Updates made so far. Waits for the stream.
+  std::int64_t steps(Context& ctx) const;
+
+  /// Adds the moments and the count to `file`, under names that start with "adamw.".
+  void save(Context& ctx, TensorFile& file) const;
+  /// All or nothing.
+  void load(Context& ctx, const TensorFile& file);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace amaxis

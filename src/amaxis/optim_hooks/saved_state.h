@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "amaxis/core/tensor_file.h"
+#include "amaxis/layers/linear.h"
+
+namespace amaxis {
+
+/// One layer's scaling state as a file holds it.
+struct SavedLayer {
+  std::string name;
+  LayerRecipe recipe;
+  ScalingSnapshot state;
+};
+
+struct LoadOptions {
+  /// Loads the layers that both sides have and reports the rest, instead of refusing.
+  bool partial = false;
+};
+
+struct LoadReport {
+  std::vector<std::string> missing;  ///< in the model but in no file; left as they were
+  std::vector<std::string> unknown;  ///< in a file but not in the model
+};
+
+/// Adds the layers' scaling state to `file`, which may hold a loop's own tensors too.
+void save_scaling_state(Context& ctx, std::span<Linear* const> layers, TensorFile& file);
+
+/// Verifies and returns the scaling state in `file`.
+std::vector<SavedLayer> read_scaling_state(const TensorFile& file);
+
+/// All or nothing. The layers may be spread over several files. See docs/saved_state.md.
+LoadReport load_scaling_state(Context& ctx, std::span<Linear* const> layers,
+                              std::span<const TensorFile> files, const LoadOptions& options = {});
+
+}  // namespace amaxis

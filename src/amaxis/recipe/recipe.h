@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "amaxis/recipe/layer_recipe.h"
+
+namespace amaxis {
+
+/// Settings for all layers, and overrides by layer name. Immutable and cheap to copy.
+class Recipe {
+ public:
+  /// The same settings for every layer.
+  Recipe(const LayerRecipe& settings = {});
+
+  /// Errors name the file, the key's path and what is allowed.
+  static Recipe load(const std::filesystem::path& path);
+  /// `origin` stands for the file in errors.
+  static Recipe parse(std::string_view json, std::string_view origin = "recipe");
+
+  /// The settings for one layer: the top level, then each override that matches, in order.
+  LayerRecipe resolve(std::string_view layer) const;
+
+  /// The patterns of overrides that match none of `layers`, usually by a typing mistake.
+  std::vector<std::string> unmatched_overrides(std::span<const std::string> layers) const;
+
+  /// Indented JSON with every default filled in. It parses to an equal recipe.
+  std::string to_json() const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+}  // namespace amaxis

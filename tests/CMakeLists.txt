@@ -1,0 +1,31 @@
+find_package(GTest REQUIRED)
+find_package(fmt 9 REQUIRED)
+
+# One suite for every device, compiled once and linked into the real and the emulated program.
+file(GLOB test_sources CONFIGURE_DEPENDS
+  support/*.cpp core/*.cpp recipe/*.cpp fp8/*.cpp layers/*.cpp optim_hooks/*.cpp)
+amaxis_add_objects(amaxis_test_objects ${test_sources})
+target_include_directories(amaxis_test_objects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(amaxis_test_objects PRIVATE -O0)
+target_link_libraries(amaxis_test_objects PUBLIC GTest::gtest_main fmt::fmt)
+if(TARGET amaxis_reference)
+  target_link_libraries(amaxis_test_objects PRIVATE amaxis_reference)
+endif()
+
+function(amaxis_add_test_program target library)
+  add_executable(${target})
+  target_link_libraries(${target} PRIVATE
+    amaxis_test_objects $<TARGET_NAME_IF_EXISTS:amaxis_reference> ${library})
+endfunction()
+
+# Tests find their fixtures relative to this folder.
+amaxis_add_test_program(amaxis-tests amaxis)
+add_test(NAME cpu COMMAND amaxis-tests --gtest_filter=-*/cuda:Cuda*
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+add_test(NAME gpu COMMAND amaxis-tests --gtest_filter=*/cuda:Cuda*
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU")
+
+if(AMAXIS_WITH_CUDA)
+  add_subdirectory(emulator)
+endif()

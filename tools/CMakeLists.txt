@@ -1,0 +1,22 @@
+find_package(CLI11 2.1 REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+
+file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS *.cpp)
+amaxis_add_objects(amaxis_tool_objects ${tool_sources})
+target_include_directories(amaxis_tool_objects PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(amaxis_tool_objects PRIVATE AMAXIS_VERSION="${PROJECT_VERSION}")
+# The tools only drive the library, so a quick build matters more than their own speed.
+target_compile_options(amaxis_tool_objects PRIVATE -O1)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(amaxis_tool_objects PRIVATE
+  CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json $<TARGET_NAME_IF_EXISTS:amaxis_reference>)
+
+function(amaxis_add_command target program library)
+  add_executable(${target})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${program})
+  target_link_libraries(${target} PRIVATE
+    amaxis_tool_objects $<TARGET_NAME_IF_EXISTS:amaxis_reference> ${library})
+endfunction()
+
+amaxis_add_command(amaxis-command amaxis amaxis)

@@ -1,0 +1,42 @@
+#pragma once
+
+// Each command's flags and entry point. It returns the exit status, or throws.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "device_flags.h"
+#include "train/flags.h"
+
+namespace amaxis::tools {
+
+int run_train(const TrainFlags& flags);
+
+struct RecipeFlags {
+  std::string file;
+  std::optional<std::string> layer;
+};
+int run_recipe(const RecipeFlags& flags);
+
+struct InspectFlags {
+  std::string checkpoint;
+  bool json = false;
+};
+int run_inspect(const InspectFlags& flags);
+
+struct CheckFlags {
+  DeviceFlags device;
+  std::vector<std::string> paths;
+};
+int run_check(const CheckFlags& flags);
+
+struct BenchFlags {
+  DeviceFlags device;
+  std::vector<std::string> names;
+  bool json = false;
+  bool small = false;
+};
+int run_bench(const BenchFlags& flags);
+
+}  // namespace amaxis::tools

@@ -1,0 +1,24 @@
+#include "device_flags.h"
+
+#include <fmt/core.h>
+
+#include "amaxis/core/error.h"
+
+namespace amaxis::tools {
+
+std::unique_ptr<Context> open_device(const DeviceFlags& flags, std::FILE* stream) {
+  if (flags.device == "cuda" && !flags.cpu_target.empty()) {
+    throw Error("--cpu-target does not go with --device cuda");
+  }
+  Device device = Device::cpu();
+  if (flags.device == "cuda") device = Device::cuda();
+  if (flags.device == "auto" && flags.cpu_target.empty()) device = Device::best();
+
+  auto ctx = std::make_unique<Context>(
+      device, ContextOptions{.threads = flags.threads, .cpu_target = flags.cpu_target});
+  fmt::print(stream, "device: {}\n", ctx->describe());
+  std::fflush(stream);
+  return ctx;
+}
+
+}  // namespace amaxis::tools

@@ -1,0 +1,143 @@
+// The only file that includes CLI11, which is slow to compile.
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <csignal>
+#include <exception>
+
+#include "commands.h"
+
+namespace amaxis::tools {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+// A decimal number in a range. CLI11 alone would read 010 as 8.
+CLI::Validator whole_number(std::int64_t least, std::int64_t most) {
+  const auto normalize = [=](std::string& text) -> std::string {
+    std::int64_t value = 0;
+    const char* end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data(), end, value);
+    if (parsed.ec != std::errc() || parsed.ptr != end || value < least || value > most) {
+      return fmt::format("expected a whole number from {} to {}, got '{}'", least, most, text);
+    }
+    text = std::to_string(value);
+    return {};
+  };
+  return {normalize, ""};
+}
+
+template <typename Integer>
+CLI::Option* add_number(CLI::App& command, const std::string& name, Integer& value,
+                        const std::string& help, std::int64_t least = 1,
+                        std::int64_t most = 1'000'000'000) {
+  CLI::Option* option = command.add_option(name, value, help)->type_name("N");
+  if (value >= least) option->capture_default_str();
+  return option->transform(whole_number(least, most));
+}
+
+CLI::Option* add_file(CLI::App& command, const std::string& name, std::string& path,
+                      const std::string& help) {
+  const auto not_empty = [](const std::string& text) -> std::string {
+    return text.empty() ? "expected a file name, got an empty one" : "";
+  };
+  return command.add_option(name, path, help)->type_name("FILE")->check(not_empty);
+}
+
+void add_device_flags(CLI::App& command, DeviceFlags& flags) {
+  command.add_option("--device", flags.device, "Where to run")
+      ->capture_default_str()
+      ->transform(CLI::IsMember({"auto", "cpu", "cuda"}, CLI::ignore_case));
+  add_number(command, "--threads", flags.threads, "CPU threads (default: all cores)", 1, 1024);
+  command.add_option("--cpu-target", flags.cpu_target,
+                     "CPU instruction set, such as avx2 (default: the best)");
+}
+
+void add_train_flags(CLI::App& command, TrainFlags& flags) {
+  add_device_flags(command, flags.device);
+  add_file(command, "--recipe", flags.recipe, "JSON recipe (default: delayed scaling)");
+  add_file(command, "--data", flags.data,
+           "Text; its last tenth is held out (default: amaxis's own docs and headers)");
+  command.add_option("--blocks", flags.model.blocks, "Each block's token mixer, comma-separated")
+      ->type_name("LIST")
+      ->delimiter(',')
+      ->capture_default_str();
+  add_number(command, "--width", flags.model.width, "Model width; the MLP is 3 times as wide");
+  add_number(command, "--heads", flags.model.heads, "Heads of the mixers that have them");
+  add_number(command, "--batch", flags.batch, "Sequences a step");
+  add_number(command, "--length", flags.length, "Bytes a sequence");
+  add_number(command, "--accumulate", flags.accumulate, "Microbatches that a step is split into");
+  add_number(command, "--steps", flags.steps, "Length of the schedule");
+  command.add_option("--lr", flags.learning_rate, "Peak learning rate")->capture_default_str();
+  add_number(command, "--seed", flags.seed, "Seeds the weights and the batches", 0, INT64_MAX);
+  CLI::Option* checkpoint =
+      add_file(command, "--checkpoint", flags.checkpoint, "Written at the end, and on Ctrl-C");
+  add_number(command, "--checkpoint-every", flags.checkpoint_every, "Also write it every N steps")
+      ->needs(checkpoint);
+  add_number(command, "--stop-after", flags.stop_after, "Stop at step N of the schedule");
+  add_file(command, "--resume", flags.resume, "Go on from this checkpoint");
+  add_file(command, "--log", flags.log, "Write each step's loss as JSON Lines");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("FP8 training for C++ loops", "amaxis");
+  app.set_version_flag("--version", "amaxis " AMAXIS_VERSION);
+  app.require_subcommand(0, 1);
+
+  TrainFlags train;
+  CLI::App& train_command = *app.add_subcommand("train", "Train a byte-level language model");
+  add_train_flags(train_command, train);
+
+  RecipeFlags recipe;
+  CLI::App& recipe_command = *app.add_subcommand("recipe", "Validate a recipe and print it whole");
+  add_file(recipe_command, "file", recipe.file, "JSON recipe")->required();
+  recipe_command.add_option("--layer", recipe.layer, "Print it as it resolves for this layer");
+
+  InspectFlags inspect;
+  CLI::App& inspect_command = *app.add_subcommand("inspect", "Print a checkpoint's scaling state");
+  add_file(inspect_command, "checkpoint", inspect.checkpoint, "Checkpoint")->required();
+  inspect_command.add_flag("--json", inspect.json, "Print JSON");
+
+  CheckFlags check;
+  CLI::App& check_command = *app.add_subcommand("check", "Test this machine's kernels");
+  add_device_flags(check_command, check.device);
+  check_command.add_option("paths", check.paths, "Case files or folders (default: generated)");
+
+  BenchFlags bench;
+  CLI::App& bench_command = *app.add_subcommand("bench", "Time this machine's kernels");
+  add_device_flags(bench_command, bench.device);
+  bench_command.add_option("names", bench.names, "Benchmarks (default: all)");
+  bench_command.add_flag("--json", bench.json, "Print one JSON object a line");
+  bench_command.add_flag("--small", bench.small, "Tiny sizes, only to see that they run");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadUsage;
+  }
+  if (train_command.parsed()) return run_train(train);
+  if (recipe_command.parsed()) return run_recipe(recipe);
+  if (inspect_command.parsed()) return run_inspect(inspect);
+  if (check_command.parsed()) return run_check(check);
+  if (bench_command.parsed()) return run_bench(bench);
+  fmt::print(stderr, "{}", app.help());
+  return kBadUsage;
+}
+
+}  // namespace
+}  // namespace amaxis::tools
+
+int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a file past the size limit becomes a failed write
+  try {
+    return amaxis::tools::run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("amaxis: error: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "amaxis: error: %s\n", error.what());
+  }
+  return amaxis::tools::kFailed;
+}

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "device_flags.h"
+
+namespace amaxis::tools {
+
+struct ModelShape {
+  std::vector<std::string> blocks = {"conv", "conv", "conv", "conv"};
+  std::int64_t width = 256;
+  std::int64_t heads = 4;
+};
+
+struct TrainFlags {
+  DeviceFlags device;
+  std::string recipe;  // empty: delayed scaling
+  std::string data;    // empty: the built-in text
+  ModelShape model;
+  std::int64_t batch = 8;
+  std::int64_t length = 256;
+  std::int64_t accumulate = 1;
+  std::int64_t steps = 300;
+  double learning_rate = 1e-3;
+  std::int64_t seed = 0;
+  std::string checkpoint;
+  std::int64_t checkpoint_every = 0;
+  std::int64_t stop_after = 0;
+  std::string resume;
+  std::string log;
+};
+
+}  // namespace amaxis::tools
