@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "amaxis/core/dtype.h"
@@ -51,6 +52,9 @@ struct LayerRecipe {
 
 /// Throws if a field is out of range, as a struct filled in by hand can be.
 void validate(const LayerRecipe& recipe);
+
+/// Every field as indented JSON, which `Recipe::parse` reads back.
+std::string to_json(const LayerRecipe& recipe);
 
 /// The JSON recipe's spellings.
 std::string_view to_string(Scaling scaling);

@@ -1,0 +1,166 @@
+#include "amaxis/core/internal/json.h"
+
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "amaxis/core/internal/fail.h"
+
+namespace amaxis {
+namespace {
+
+using Kind = Json::Kind;
+
+// Builds the tree from nlohmann's parser events, so that limits apply before memory is spent.
+class TreeBuilder {
+ public:
+  explicit TreeBuilder(const JsonOptions& options) : options_(options) {}
+
+  Json take_root() { return std::move(root_); }
+
+  bool null() { return add({.text = "null"}); }
+  bool boolean(bool value) {
+    return add({.kind = Kind::boolean, .text = value ? "true" : "false"});
+  }
+  bool string(std::string& value) { return add({.kind = Kind::string, .text = std::move(value)}); }
+  static bool binary(nlohmann::json::binary_t& /*value*/) { return false; }
+
+  bool number_integer(std::int64_t value) { return add_number(std::to_string(value), value); }
+  bool number_unsigned(std::uint64_t value) {
+    if (value > std::numeric_limits<std::int64_t>::max()) return add_number(std::to_string(value));
+    return number_integer(static_cast<std::int64_t>(value));
+  }
+  bool number_float(double value, const std::string& spelling) {
+    // From 2^53 on, a double may not be the number that was written.
+    if (value != std::trunc(value) || std::abs(value) >= 0x1p53) return add_number(spelling);
+    return add_number(spelling, static_cast<std::int64_t>(value));
+  }
+
+  bool start_object(std::size_t /*size*/) { return open(Kind::object); }
+  bool start_array(std::size_t /*size*/) { return open(Kind::list); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  bool key(std::string& name) {
+    open_.back().next_key = name;
+    if (!open_.back().keys.insert(name).second) fail("{}: the key is repeated", path());
+    return true;
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const std::exception& error) const {
+    std::string_view reason = error.what();
+    reason.remove_prefix(reason.find(' ') + 1);  // "[json.exception.parse_error.101] "
+    const std::string where = path();
+    fail("{}not valid JSON: {}", where.empty() ? "" : where + ": ", printable(reason, 300));
+  }
+
+ private:
+  struct OpenValue {
+    Json value;
+    std::set<std::string> keys{};
+    std::optional<std::string> next_key{};
+  };
+
+  std::string path() const {
+    std::string path;
+    for (const OpenValue& parent : open_) {
+      if (parent.value.kind == Kind::list) path += fmt::format("[{}]", parent.value.items.size());
+      if (parent.next_key) path = member_path(path, *parent.next_key);
+    }
+    return path;
+  }
+
+  bool add(Json value) {
+    if (++values_ > options_.max_values) fail("more than {} JSON values", options_.max_values);
+    if (open_.empty()) {
+      root_ = std::move(value);
+      return true;
+    }
+    OpenValue& parent = open_.back();
+    value.key = std::exchange(parent.next_key, std::nullopt).value_or("");
+    parent.value.items.push_back(std::move(value));
+    return true;
+  }
+
+  bool add_number(std::string spelling, std::optional<std::int64_t> integer = {}) {
+    return add({.kind = Kind::number, .text = std::move(spelling), .integer = integer});
+  }
+
+  bool open(Kind kind) {
+    if (std::ssize(open_) == options_.max_depth) {
+      fail("{}: nested deeper than {} levels", path(), options_.max_depth);
+    }
+    open_.push_back({.value = {.kind = kind}});
+    return true;
+  }
+
+  bool close() {
+    Json value = std::move(open_.back().value);
+    open_.pop_back();
+    return add(std::move(value));
+  }
+
+  JsonOptions options_;
+  std::vector<OpenValue> open_;
+  std::int64_t values_ = 0;
+  Json root_;
+};
+
+}  // namespace
+
+const Json* Json::find(std::string_view member) const {
+  if (kind != Kind::object) return nullptr;
+  for (const Json& item : items) {
+    if (item.key == member) return &item;
+  }
+  return nullptr;
+}
+
+Json parse_json(std::string_view text, const JsonOptions& options) {
+  // The parser would take a zero byte for the end, and ignore whatever follows.
+  if (const std::size_t zero = text.find('\0'); zero != std::string_view::npos) {
+    fail("not valid JSON: a zero byte at offset {}", zero);
+  }
+  TreeBuilder builder(options);
+  nlohmann::json::sax_parse(text, &builder, nlohmann::json::input_format_t::json, /*strict=*/true,
+                            options.comments);
+  return builder.take_root();
+}
+
+std::string describe(const Json& value) {
+  switch (value.kind) {
+    case Kind::list: return "a list";
+    case Kind::object: return "an object";
+    case Kind::string: return '"' + printable(value.text) + '"';
+    default: return printable(value.text);
+  }
+}
+
+std::string member_path(std::string_view parent, std::string_view key) {
+  const std::string name = key.empty() ? "\"\"" : printable(key);
+  return parent.empty() ? name : fmt::format("{}.{}", parent, name);
+}
+
+std::string json_string(std::string_view text) {
+  try {
+    return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/true);
+  } catch (const nlohmann::json::type_error&) {
+    fail("expected UTF-8 text, got '{}'", printable(text));
+  }
+}
+
+std::string printable(std::string_view text, std::size_t max_length) {
+  std::string shown;
+  for (const char byte : text.substr(0, max_length)) {
+    if (byte >= ' ' && byte <= '~') {
+      shown += byte;
+    } else {
+      shown += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+    }
+  }
+  return text.size() > max_length ? shown + "..." : shown;
+}
+
+}  // namespace amaxis

@@ -1,0 +1,14 @@
+#include <fmt/core.h>
+
+#include "amaxis/recipe/recipe.h"
+#include "commands.h"
+
+namespace amaxis::tools {
+
+int run_recipe(const RecipeFlags& flags) {
+  const Recipe recipe = Recipe::load(flags.file);
+  fmt::print("{}\n", flags.layer ? to_json(recipe.resolve(*flags.layer)) : recipe.to_json());
+  return 0;
+}
+
+}  // namespace amaxis::tools
