@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,7 +13,8 @@
 
 namespace amaxis {
 
-/// Named host tensors and text metadata: the contents of a safetensors file.
+/// Named host tensors and text metadata: the contents of a safetensors file. Copies share the
+/// tensors' memory, which never changes.
 class TensorFile {
  public:
   /// A truncated or malformed file is an error that names it and the cause. So is an altered one,
@@ -25,11 +27,16 @@ class TensorFile {
   void save(const std::filesystem::path& path) const;
   std::vector<std::byte> serialize() const;
 
-  /// Copies in a contiguous tensor from the CPU or the context's device. Waits for the stream.
+  /// Throws if `save` could not create `path`, so that a long run can find out at its start.
+  static void check_can_save(const std::filesystem::path& path);
+
+  /// Copies in a contiguous tensor from the CPU or the context's device, in place of any of that
+  /// name. Waits for the stream.
   void put(Context& ctx, const std::string& name, const TensorView& tensor);
 
   bool contains(const std::string& name) const;
-  /// A read-only CPU view. A missing name is an error.
+  /// A read-only CPU view, valid while a file holds the tensor. A missing name is an error, and so
+  /// is a type that `DType` lacks; such tensors still load and save.
   TensorView at(const std::string& name) const;
   /// In sorted order.
   std::vector<std::string> names() const;
@@ -41,13 +48,10 @@ class TensorFile {
   const std::string& origin() const { return origin_; }
 
  private:
-  struct Entry {
-    DType dtype;
-    Shape shape;
-    std::vector<std::byte> bytes;
-  };
+  friend struct SafetensorsCodec;
+  struct Entry;
 
-  std::map<std::string, Entry> tensors_;
+  std::map<std::string, std::shared_ptr<const Entry>> tensors_;
   std::map<std::string, std::string> metadata_;
   std::string origin_;
 };
