@@ -1,0 +1,27 @@
+// The CUDA language as kernels see it: thread indices, barriers, shuffles, atomics, 16-bit floats.
+// The emulator replaces every header in this folder, so they stay thin.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+// For rare paths that would bloat their callers.
+#define AMAXIS_NOINLINE __noinline__
+
+namespace amaxis::cuda::hw {
+
+// The block's dynamic shared memory, aligned to 128 bytes.
+__device__ __forceinline__ void* dynamic_shared() {
+  extern __shared__ __align__(128) unsigned char block_memory[];
+  return block_memory;
+}
+
+// The larger value, or NaN if either is NaN (fmaxf drops NaN).
+__device__ __forceinline__ float max_keeping_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+}  // namespace amaxis::cuda::hw

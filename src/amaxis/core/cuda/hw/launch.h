@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+
+#include "amaxis/core/cuda/hw/builtins.h"
+
+namespace amaxis::cuda::hw {
+
+template <class... Params>
+cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
+                   cudaStream_t stream, Params... args) {
+  void* addresses[] = {static_cast<void*>(&args)..., nullptr};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, addresses,
+                          shared_bytes, stream);
+}
+
+}  // namespace amaxis::cuda::hw

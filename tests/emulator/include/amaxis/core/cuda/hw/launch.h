@@ -1,0 +1,45 @@
+// Emulated: the kernel is an ordinary function, which every fiber calls with its own arguments.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "amaxis/core/cuda/hw/builtins.h"
+#include "emulator/kernel_launch.h"
+
+namespace amaxis::cuda::hw {
+
+template <class Param>
+bool holds_host_pointer(Param& argument) {
+  static_assert(std::is_trivially_copyable_v<Param>, "kernel arguments are copied as bytes");
+  if constexpr (std::is_pointer_v<Param>) {
+    return emulator::is_host_pointer(argument);
+  }
+#if __has_builtin(__builtin_clear_padding)
+  if constexpr (std::is_class_v<Param> && alignof(Param) >= alignof(void*)) {
+    __builtin_clear_padding(&argument);
+    return emulator::contains_host_address(&argument, sizeof(Param));
+  }
+#endif
+  return false;
+}
+
+template <class... Params>
+cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
+                   cudaStream_t stream, Params... args) {
+  static_assert((sizeof(Params) + ... + 0) <= 32764, "too many bytes of kernel arguments");
+  const emulator::KernelLaunch launch = {
+      .kernel = reinterpret_cast<const void*>(kernel),
+      .grid = grid,
+      .block = block,
+      .shared_bytes = shared_bytes,
+      .has_host_pointer = (holds_host_pointer(args) || ...),
+  };
+  if (const cudaError_t error = emulator::admit(launch)) return error;
+  return emulator::enqueue(stream, [=] {
+    const auto thread_body = [&] { kernel(args...); };
+    return emulator::run_grid(launch, emulator::Callback(thread_body));
+  });
+}
+
+}  // namespace amaxis::cuda::hw

@@ -1,0 +1,42 @@
+// Emulated: a misaligned vector faults, as on a GPU. Copies go word by word, because g++ leaves
+// wider accesses out of ThreadSanitizer's sight.
+#pragma once
+
+#include <cstdint>
+
+#include "amaxis/core/cuda/hw/builtins.h"
+
+namespace amaxis::cuda::hw {
+
+template <class Words>
+void copy_words(void* destination, const void* source) {
+  const auto bits = reinterpret_cast<uintptr_t>(destination) | reinterpret_cast<uintptr_t>(source);
+  if (bits % sizeof(Words) != 0) {
+    emulator::fault(cudaErrorMisalignedAddress, "misaligned vector access");
+  }
+  for (size_t i = 0; i < sizeof(Words) / sizeof(uint32_t); ++i) {
+    static_cast<volatile uint32_t*>(destination)[i] =
+        static_cast<const volatile uint32_t*>(source)[i];
+  }
+}
+
+template <class Words>
+Words load(const void* address) {
+  Words words;
+  copy_words<Words>(&words, address);
+  return words;
+}
+
+template <class Words>
+void store(void* address, Words words) {
+  copy_words<Words>(address, &words);
+}
+
+inline uint4 load_once(const void* address) {
+  if (!emulator::is_device_visible(address, sizeof(uint4))) {
+    emulator::fault(cudaErrorIllegalAddress, "global load outside device memory");
+  }
+  return load<uint4>(address);
+}
+
+}  // namespace amaxis::cuda::hw

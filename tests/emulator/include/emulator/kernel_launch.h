@@ -1,0 +1,57 @@
+// How work reaches the emulated device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+namespace amaxis::emulator {
+
+// A borrowed callable. Unlike std::function it never allocates.
+class Callback {
+ public:
+  Callback() = default;
+  template <class Function>
+  explicit Callback(const Function& function)
+      : function_(&function), call_([](const void* f) { (*static_cast<const Function*>(f))(); }) {}
+
+  __attribute__((always_inline)) void operator()() const { call_(function_); }
+
+ private:
+  const void* function_ = nullptr;
+  void (*call_)(const void*) = nullptr;
+};
+
+struct KernelLaunch {
+  const void* kernel = nullptr;
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  bool has_host_pointer = false;
+};
+
+// Checks a launch against the device's limits.
+cudaError_t admit(const KernelLaunch& launch);
+
+// Runs `thread_body` once for every thread of the grid.
+cudaError_t run_grid(const KernelLaunch& launch, Callback thread_body);
+
+cudaError_t run_on_stream(cudaStream_t stream, Callback work);
+
+// Every kernel, copy and matmul passes through here, as a closure that owns its arguments and
+// returns a cudaError_t. It runs at once; stream capture would keep a copy instead.
+template <class Work>
+cudaError_t enqueue(cudaStream_t stream, const Work& work) {
+  cudaError_t outcome = cudaSuccess;
+  const auto run = [&] { outcome = work(); };
+  const cudaError_t refusal = run_on_stream(stream, Callback(run));
+  return refusal != cudaSuccess ? refusal : outcome;
+}
+
+// Whether a pointer argument is neither null nor visible to the device.
+bool is_host_pointer(const void* argument);
+
+// Whether an 8-byte word of a struct argument is the address of ordinary host memory.
+bool contains_host_address(const void* argument, size_t bytes);
+
+}  // namespace amaxis::emulator

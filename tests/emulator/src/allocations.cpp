@@ -1,0 +1,132 @@
+// Device and pinned allocations.
+#include "allocations.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+
+#include "device.h"
+#include "emulator/kernel_launch.h"
+#include "emulator/thread.h"
+
+namespace amaxis::emulator {
+namespace {
+
+constexpr size_t kAlignment = 256;
+constexpr size_t kDeviceBytes = size_t{4} << 30;
+
+struct Allocation {
+  size_t bytes;
+  Space space;
+};
+
+// Never destroyed: a static Context may free its memory after this file's destructors have run.
+std::map<uintptr_t, Allocation>& allocations() {
+  static auto* const table = new std::map<uintptr_t, Allocation>;
+  return *table;
+}
+
+size_t used_bytes = 0;
+
+cudaError_t allocate(void** address, size_t bytes, Space space) {
+  const auto lock = lock_device();
+  *address = nullptr;
+  if (bytes == 0) return cudaSuccess;
+  if (bytes > kDeviceBytes - used_bytes || posix_memalign(address, kAlignment, bytes) != 0) {
+    return refuse(cudaErrorMemoryAllocation, nullptr);
+  }
+  std::memset(*address, kPoisonByte, bytes);
+  allocations()[reinterpret_cast<uintptr_t>(*address)] = {bytes, space};
+  used_bytes += bytes;
+  ++mutable_counters().allocations;
+  ++mutable_counters().live_allocations;
+  return cudaSuccess;
+}
+
+cudaError_t deallocate(void* address, Space space) {
+  const auto lock = lock_device();
+  if (address == nullptr) return cudaSuccess;
+  const auto found = allocations().find(reinterpret_cast<uintptr_t>(address));
+  if (found == allocations().end() || found->second.space != space) {
+    return refuse(cudaErrorInvalidValue, "freeing an address that was not allocated this way");
+  }
+  cudaDeviceSynchronize();  // as the real calls do
+  used_bytes -= found->second.bytes;
+  --mutable_counters().live_allocations;
+  allocations().erase(found);
+  std::free(address);
+  return cudaSuccess;
+}
+
+bool is_mapped(char* address) {
+  const auto page = static_cast<uintptr_t>(getpagesize());
+  unsigned char resident = 0;
+  return mincore(address - reinterpret_cast<uintptr_t>(address) % page, 1, &resident) == 0;
+}
+
+}  // namespace
+
+// Takes no lock, because kernels call it, and their launch holds one.
+Space space_of(const void* address, size_t bytes) {
+  const auto start = reinterpret_cast<uintptr_t>(address);
+  auto found = allocations().upper_bound(start);
+  if (found == allocations().begin()) return Space::kPageable;
+  const auto& [base, allocation] = *--found;
+  if (start - base > allocation.bytes) return Space::kPageable;
+  return bytes <= allocation.bytes - (start - base) ? allocation.space : Space::kOverrun;
+}
+
+bool is_device_visible(const void* address, size_t bytes) {
+  const Space space = space_of(address, bytes);
+  return space == Space::kDevice || space == Space::kPinned;
+}
+
+bool contains_host_address(const void* argument, size_t bytes) {
+  // Heaps and stacks lie above this; sizes, and pairs of small integers, lie below.
+  constexpr uintptr_t kLowestAddress = uintptr_t{5} << 44;
+  const auto lock = lock_device();
+  for (size_t offset = 0; offset + sizeof(void*) <= bytes; offset += sizeof(void*)) {
+    char* word = nullptr;
+    std::memcpy(static_cast<void*>(&word), static_cast<const char*>(argument) + offset,
+                sizeof(word));
+    if (reinterpret_cast<uintptr_t>(word) < kLowestAddress) continue;
+    if (!is_device_visible(word) && is_mapped(word)) return true;
+  }
+  return false;
+}
+
+bool is_host_pointer(const void* argument) {
+  const auto lock = lock_device();
+  return argument != nullptr && !is_device_visible(argument);
+}
+
+}  // namespace amaxis::emulator
+
+using namespace amaxis::emulator;
+
+cudaError_t cudaMalloc(void** devPtr, size_t size) {
+  return allocate(devPtr, size, Space::kDevice);
+}
+
+cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned /*flags*/) {
+  return allocate(pHost, size, Space::kPinned);
+}
+
+cudaError_t cudaFree(void* devPtr) {
+  return deallocate(devPtr, Space::kDevice);
+}
+
+cudaError_t cudaFreeHost(void* ptr) {
+  return deallocate(ptr, Space::kPinned);
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const auto lock = lock_device();
+  *free = kDeviceBytes - used_bytes;
+  *total = kDeviceBytes;
+  return cudaSuccess;
+}

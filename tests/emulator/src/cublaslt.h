@@ -1,0 +1,75 @@
+// The stand-in for cuBLASLt. Matrices are column-major: D[m,n] = alpha op(A)[m,k] op(B)[k,n] + beta
+// C.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace amaxis::emulator::lt {
+
+// These three live inside the library's opaque descriptor structs.
+struct Layout {
+  cudaDataType type;
+  int64_t rows;
+  int64_t cols;
+  int64_t ld;
+};
+
+struct Operation {
+  cublasComputeType_t compute_type;
+  cudaDataType scale_type;
+  int32_t pointer_mode = CUBLASLT_POINTER_MODE_HOST;
+  int32_t transpose_a = CUBLAS_OP_N;
+  int32_t transpose_b = CUBLAS_OP_N;
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  int32_t bias_type = -1;
+  int32_t a_scale_mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+  int32_t b_scale_mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+  int8_t fast_accumulate = 0;
+  const void* bias = nullptr;
+  const float* a_scale = nullptr;
+  const float* b_scale = nullptr;
+};
+
+struct Preference {
+  uint64_t workspace_bytes = 0;
+  uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
+  uint32_t alignments[4] = {256, 256, 256, 256};  // of A, B, C and D
+};
+
+struct Problem {
+  Operation operation;
+  Layout a, b, c, d;
+
+  int64_t k() const { return operation.transpose_a == CUBLAS_OP_N ? a.cols : a.rows; }
+  bool has_bias() const { return operation.epilogue == CUBLASLT_EPILOGUE_BIAS; }
+  bool has_vector_scales() const {
+    return operation.a_scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  }
+  bool is_fp8() const { return a.type == CUDA_R_8F_E4M3 || a.type == CUDA_R_8F_E5M2; }
+  cudaDataType bias_type() const {  // the only one allowed
+    return is_fp8() && d.type == CUDA_R_32F ? CUDA_R_16BF : d.type;
+  }
+};
+
+struct Operands {
+  float alpha;
+  float beta;
+  const void* a;
+  const void* b;
+  const void* c;
+  void* d;
+};
+
+size_t size_of(cudaDataType type);
+
+// Whether the real library has a kernel for this problem; explains if not.
+cublasStatus_t check_support(const Problem& problem);
+
+void compute(const Problem& problem, const Operands& operands);
+
+cublasStatus_t refuse_with(cublasStatus_t status, const char* reason);
+
+}  // namespace amaxis::emulator::lt

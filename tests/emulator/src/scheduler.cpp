@@ -1,0 +1,258 @@
+// Runs a grid: one block at a time, one fiber per thread. A warp runs until all its lanes wait at a
+// block barrier or have finished, which is the most lopsided schedule that a GPU may choose.
+#include <cstdint>
+
+#include "device.h"
+#include "emulator/kernel_launch.h"
+#include "emulator/thread.h"
+#include "fiber.h"
+#include "sanitizers.h"
+#include "sequence.h"
+#include "shared_memory.h"
+
+uint3 threadIdx;
+uint3 blockIdx;
+dim3 blockDim;
+dim3 gridDim;
+
+namespace amaxis::emulator {
+namespace {
+
+// Memory orderings for ThreadSanitizer. Consecutive rounds use different tokens, or a thread that
+// runs ahead to the next round would seem to precede one that is still leaving this one.
+struct Ordering {
+  uint64_t tokens[2] = {};
+  unsigned round = 0;
+  void* token() { return &tokens[round % 2]; }
+  void* previous_token() { return &tokens[(round + 1) % 2]; }
+};
+
+struct Warp {
+  unsigned present = 0;  // the last warp may be partial
+  unsigned runnable = 0;
+  unsigned waiting = 0;  // in a collective, as described by the next three
+  unsigned masks[kLanes] = {};
+  Collective operations[kLanes] = {};
+  void* operands[kLanes] = {};
+  Ordering orderings[kLanes];
+};
+
+struct Barrier {
+  int arrived = 0;
+  int line = 0;
+  int votes = 0;
+  int result = 0;
+  Ordering ordering;
+};
+
+struct Block {
+  Callback body;
+  int thread_count = 0;
+  int warp_count = 0;
+  int finished = 0;
+  int current = 0;
+  Barrier barrier;
+  Warp warps[kMaxBlockThreads / kLanes];
+  uint3 indices[kMaxBlockThreads] = {};
+  Fiber fibers[kMaxBlockThreads];
+  uint64_t start_token = 0;
+  uint64_t end_token = 0;
+  uint64_t shuffles = 0;
+  cudaError_t error = cudaSuccess;
+  const char* fault_reason = nullptr;
+};
+
+Block block;
+
+Warp& current_warp() {
+  return block.warps[block.current / kLanes];
+}
+
+void sleep_until_woken() {
+  current_warp().runnable &= ~(1u << lane_id());
+  block.fibers[block.current].suspend();
+}
+
+void wake_all() {
+  for (int i = 0; i < block.warp_count; ++i) {
+    block.warps[i].runnable = block.warps[i].present;
+  }
+}
+
+[[noreturn]] void thread_main() {
+  while (true) {
+    acquire(&block.start_token);
+    block.body();
+    release(&block.end_token);
+    ++block.finished;
+    sleep_until_woken();
+  }
+}
+
+void run_warp(int index) {
+  const Warp& warp = block.warps[index];
+  while (warp.runnable != 0 && block.error == cudaSuccess) {
+    Sequence(kLanes, block.shuffles++).for_each([&](uint64_t lane) {
+      if (!has_lane(warp.runnable, static_cast<int>(lane))) return true;
+      block.current = index * kLanes + static_cast<int>(lane);
+      threadIdx = block.indices[block.current];
+      block.fibers[block.current].resume();
+      return block.error == cudaSuccess;
+    });
+  }
+}
+
+bool open_barrier_if_full() {
+  Barrier& barrier = block.barrier;
+  if (barrier.arrived < block.thread_count) return false;
+  barrier.result = barrier.votes;
+  barrier.arrived = barrier.votes = 0;
+  ++barrier.ordering.round;
+  wake_all();
+  return true;
+}
+
+void run_block() {
+  block.finished = 0;
+  wake_all();
+  release(&block.start_token);
+  do {
+    Sequence(block.warp_count, block.shuffles++).for_each([&](uint64_t warp) {
+      run_warp(static_cast<int>(warp));
+      return true;
+    });
+  } while (open_barrier_if_full());
+  acquire(&block.end_token);
+  if (block.error == cudaSuccess && block.finished < block.thread_count) {
+    block.error = cudaErrorLaunchFailure;
+    block.fault_reason = block.barrier.arrived > 0
+                             ? "deadlock: not every thread reached __syncthreads"
+                             : "deadlock: not every lane in the mask reached a warp operation";
+  }
+}
+
+void prepare_threads(dim3 shape) {
+  block.thread_count = static_cast<int>(shape.x * shape.y * shape.z);
+  block.warp_count = (block.thread_count + kLanes - 1) / kLanes;
+  for (Warp& warp : block.warps) {
+    warp.present = 0;
+  }
+  for (unsigned i = 0; i < static_cast<unsigned>(block.thread_count); ++i) {
+    block.warps[i / kLanes].present |= 1u << (i % kLanes);
+    block.indices[i] = {i % shape.x, i / shape.x % shape.y, i / (shape.x * shape.y)};
+    if (!block.fibers[i].started()) block.fibers[i].start(&thread_main);
+  }
+}
+
+// Drops the threads that a fault left halfway, so that later launches work.
+cudaError_t recover() {
+  explain("%s (block %u,%u,%u, thread %d, %d of %d threads finished)", block.fault_reason,
+          blockIdx.x, blockIdx.y, blockIdx.z, block.current, block.finished, block.thread_count);
+  for (Fiber& fiber : block.fibers) {
+    fiber.discard();
+  }
+  for (Warp& warp : block.warps) {
+    warp = {};
+  }
+  block.barrier = {};
+  const cudaError_t error = block.error;
+  block.error = cudaSuccess;
+  return refuse(error, nullptr);
+}
+
+bool all_arrived(const Warp& warp, unsigned mask, Collective operation) {
+  if ((warp.waiting & mask) != mask) return false;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (!has_lane(mask, lane)) continue;
+    if (warp.masks[lane] != mask || warp.operations[lane] != operation) return false;
+  }
+  return true;
+}
+
+void next_warp_round(void* const* /*operands*/, unsigned mask) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (has_lane(mask, lane)) ++current_warp().orderings[lane].round;
+  }
+}
+
+}  // namespace
+
+int lane_id() {
+  return block.current % kLanes;
+}
+
+void fault(cudaError_t error, const char* reason) {
+  block.error = error;
+  block.fault_reason = reason;
+  release(&block.end_token);
+  while (true) {
+    sleep_until_woken();
+  }
+}
+
+void warp_collective(unsigned mask, Collective operation, void* operand) {
+  Warp& warp = current_warp();
+  const int lane = lane_id();
+  if (!has_lane(mask, lane)) fault(cudaErrorLaunchFailure, "a lane is missing from its own mask");
+  mask &= warp.present;
+  warp.masks[lane] = mask;
+  warp.operations[lane] = operation;
+  warp.operands[lane] = operand;
+  warp.waiting |= 1u << lane;
+  warp.runnable &= ~(1u << lane);
+  if (all_arrived(warp, mask, operation)) {
+    operation(warp.operands, mask);
+    warp.waiting &= ~mask;
+    warp.runnable |= mask;
+  }
+  block.fibers[block.current].suspend();  // the last lane too: all leave in the scheduler's order
+}
+
+void warp_barrier(unsigned mask) {
+  Warp& warp = current_warp();
+  release(warp.orderings[lane_id()].token());
+  warp_collective(mask, &next_warp_round, nullptr);
+  for (int lane = 0; has_tsan() && lane < kLanes; ++lane) {
+    if (has_lane(mask, lane)) acquire(warp.orderings[lane].previous_token());
+  }
+}
+
+int block_barrier(bool vote, int line) {
+  Barrier& barrier = block.barrier;
+  if (barrier.arrived > 0 && barrier.line != line) {
+    fault(cudaErrorLaunchFailure, "threads reached different __syncthreads calls");
+  }
+  barrier.line = line;
+  barrier.votes += vote ? 1 : 0;
+  release(barrier.ordering.token());
+  ++barrier.arrived;
+  sleep_until_woken();
+  acquire(barrier.ordering.previous_token());
+  return barrier.result;
+}
+
+cudaError_t run_grid(const KernelLaunch& launch, Callback thread_body) {
+  ++mutable_counters().launches;
+  const dim3 grid = launch.grid;
+  gridDim = grid;
+  blockDim = launch.block;
+  block.body = thread_body;
+  prepare_threads(launch.block);
+  {
+    SharedMemory shared(launch.shared_bytes);
+    Sequence(uint64_t{grid.x} * grid.y * grid.z, block.shuffles++).for_each([&](uint64_t i) {
+      blockIdx = {static_cast<unsigned>(i % grid.x), static_cast<unsigned>(i / grid.x % grid.y),
+                  static_cast<unsigned>(i / grid.x / grid.y)};
+      shared.poison();
+      run_block();
+      if (block.error == cudaSuccess && shared.overran()) {
+        block.error = cudaErrorIllegalAddress;
+        block.fault_reason = "a write past the end of dynamic shared memory";
+      }
+      return block.error == cudaSuccess;
+    });
+  }
+  return block.error == cudaSuccess ? cudaSuccess : recover();
+}
+
+}  // namespace amaxis::emulator

@@ -1,0 +1,246 @@
+// Streams, events and copies. Work runs as it is enqueued, but a copy to or from pinned memory
+// stays in flight until the host waits for it, so a missing wait shows.
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "allocations.h"
+#include "device.h"
+#include "emulator/kernel_launch.h"
+
+struct CUstream_st {};
+
+struct CUevent_st {
+  bool timed = false;
+  bool recorded = false;
+  cudaStream_t stream = nullptr;
+  uint64_t position = 0;
+  std::chrono::steady_clock::time_point time;
+};
+
+namespace amaxis::emulator {
+namespace {
+
+// Meanwhile a download's bytes are inverted, and an upload's must not change.
+struct Transfer {
+  cudaStream_t stream;
+  uint64_t position;
+  char* host;
+  size_t bytes;
+  bool is_download;
+  size_t hash;
+};
+
+struct Queues {
+  Queues() { transfers.reserve(1024); }
+  std::set<const void*> streams = {nullptr, cudaStreamLegacy, cudaStreamPerThread};
+  std::set<const void*> events;
+  std::vector<Transfer> transfers;
+  uint64_t position = 0;  // counts enqueued work
+};
+
+Queues& queues() {
+  static auto* const instance = new Queues;  // outlives any static Context
+  return *instance;
+}
+
+size_t hash_of(const char* data, size_t bytes) {
+  return std::hash<std::string_view>()({data, bytes});
+}
+
+void invert(char* data, size_t bytes) {
+  std::transform(data, data + bytes, data, [](char byte) { return static_cast<char>(~byte); });
+}
+
+template <class Predicate>
+cudaError_t complete_transfers(Predicate is_due) {
+  cudaError_t error = cudaSuccess;
+  std::erase_if(queues().transfers, [&](const Transfer& transfer) {
+    if (!is_due(transfer)) return false;
+    if (transfer.is_download) {
+      invert(transfer.host, transfer.bytes);
+    } else if (hash_of(transfer.host, transfer.bytes) != transfer.hash) {
+      error = refuse(cudaErrorUnknown, "pinned memory changed while a copy from it was in flight");
+    }
+    return true;
+  });
+  return error;
+}
+
+cudaError_t wait_for(cudaStream_t stream, uint64_t position) {
+  return complete_transfers([&](const Transfer& transfer) {
+    return transfer.stream == stream && transfer.position <= position;
+  });
+}
+
+// A later copy that touches the same pinned bytes runs after the earlier one.
+cudaError_t complete_overlapping(const char* host, size_t bytes) {
+  return complete_transfers([&](const Transfer& transfer) {
+    return transfer.host < host + bytes && host < transfer.host + transfer.bytes;
+  });
+}
+
+cudaError_t check_stream(cudaStream_t stream) {
+  if (queues().streams.contains(stream)) return cudaSuccess;
+  return refuse(cudaErrorInvalidResourceHandle, "not a live stream");
+}
+
+cudaError_t check_event(cudaEvent_t event) {
+  if (queues().events.contains(event)) return cudaSuccess;
+  return refuse(cudaErrorInvalidResourceHandle, "not a live event");
+}
+
+bool matches(cudaMemcpyKind kind, Space to, Space from) {
+  if (to == Space::kOverrun || from == Space::kOverrun) return false;
+  if (kind == cudaMemcpyDefault) return true;
+  return (to == Space::kDevice) ==
+             (kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice) &&
+         (from == Space::kDevice) ==
+             (kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice);
+}
+
+cudaError_t copy(char* to, const char* from, size_t bytes, cudaStream_t stream) {
+  if (const cudaError_t error = complete_overlapping(to, bytes)) return error;
+  if (const cudaError_t error = complete_overlapping(from, bytes)) return error;
+  std::memcpy(to, from, bytes);
+  const Space to_space = space_of(to, bytes);
+  const Space from_space = space_of(from, bytes);
+  const uint64_t position = queues().position;
+  if (from_space == Space::kDevice && to_space == Space::kPinned) {
+    invert(to, bytes);
+    queues().transfers.push_back({stream, position, to, bytes, true, 0});
+  } else if (from_space == Space::kPinned && to_space == Space::kDevice) {
+    queues().transfers.push_back(
+        {stream, position, const_cast<char*>(from), bytes, false, hash_of(from, bytes)});
+  } else if (to_space == Space::kPageable || from_space == Space::kPageable) {
+    ++mutable_counters().host_synchronizations;  // the runtime is free to wait for the stream
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+cudaError_t run_on_stream(cudaStream_t stream, Callback work) {
+  const auto lock = lock_device();
+  if (const cudaError_t error = check_stream(stream)) return error;
+  ++queues().position;
+  work();
+  return cudaSuccess;
+}
+
+}  // namespace amaxis::emulator
+
+using namespace amaxis::emulator;
+
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  const auto lock = lock_device();
+  if (count == 0) return cudaSuccess;
+  if (dst == nullptr || src == nullptr ||
+      !matches(kind, space_of(dst, count), space_of(src, count))) {
+    return refuse(cudaErrorInvalidValue, "a copy has the wrong direction or leaves its allocation");
+  }
+  return enqueue(stream, [=] {
+    return copy(static_cast<char*>(dst), static_cast<const char*>(src), count, stream);
+  });
+}
+
+cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind kind) {
+  if (const cudaError_t error = cudaMemcpyAsync(dst, src, count, kind, nullptr)) return error;
+  return cudaStreamSynchronize(nullptr);
+}
+
+cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
+  const auto lock = lock_device();
+  if (count == 0) return cudaSuccess;
+  if (space_of(devPtr, count) != Space::kDevice) {
+    return refuse(cudaErrorInvalidValue, "a memset is not within one device allocation");
+  }
+  return enqueue(stream, [=] {
+    std::memset(devPtr, value, count);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned /*flags*/) {
+  const auto lock = lock_device();
+  *pStream = new CUstream_st;
+  queues().streams.insert(*pStream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const auto lock = lock_device();
+  if (stream == nullptr) return refuse(cudaErrorInvalidResourceHandle, "the default stream stays");
+  if (const cudaError_t error = check_stream(stream)) return error;
+  queues().streams.erase(stream);
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const auto lock = lock_device();
+  if (const cudaError_t error = check_stream(stream)) return error;
+  ++mutable_counters().host_synchronizations;
+  return wait_for(stream, queues().position);
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  const auto lock = lock_device();
+  ++mutable_counters().host_synchronizations;
+  return complete_transfers([](const Transfer&) { return true; });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  const auto lock = lock_device();
+  *event = new CUevent_st;
+  (*event)->timed = (flags & cudaEventDisableTiming) == 0;
+  queues().events.insert(*event);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const auto lock = lock_device();
+  if (const cudaError_t error = check_event(event)) return error;
+  queues().events.erase(event);
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const auto lock = lock_device();
+  if (const cudaError_t error = check_event(event)) return error;
+  return enqueue(stream, [=] {
+    *event = {event->timed, true, stream, queues().position, std::chrono::steady_clock::now()};
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const auto lock = lock_device();
+  if (const cudaError_t error = check_event(event)) return error;
+  return wait_for(event->stream, event->position);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const auto lock = lock_device();
+  ++mutable_counters().event_waits;
+  return cudaEventQuery(event);
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  const auto lock = lock_device();
+  for (cudaEvent_t event : {start, end}) {
+    if (const cudaError_t error = check_event(event)) return error;
+    if (!event->timed || !event->recorded) {
+      return refuse(cudaErrorInvalidResourceHandle, "an event is untimed or was never recorded");
+    }
+  }
+  *ms = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+  return cudaSuccess;
+}
