@@ -1,0 +1,35 @@
+# The CUDA back end, as the object library amaxis_cuda.
+set(AMAXIS_CUDA_ARCHITECTURES "80-real;89-real;90a-real;90-virtual" CACHE STRING
+  "GPU targets, as CMAKE_CUDA_ARCHITECTURES spells them; the virtual one serves newer cards")
+
+# CMake's compiler test cannot parse every spelling, so the list is set on each target instead.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+find_package(fmt 9 REQUIRED)
+
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
+# An object library of .cu and .cpp files, built by nvcc and the host compiler.
+function(amaxis_add_cuda_objects target)
+  amaxis_add_objects(${target} ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    CUDA_STANDARD 20 CUDA_EXTENSIONS OFF CUDA_ARCHITECTURES "${AMAXIS_CUDA_ARCHITECTURES}")
+  # Exact division and subnormals are nvcc's defaults; FP8 codes depend on them.
+  set(flags --prec-div=true --ftz=false --expt-relaxed-constexpr -Xptxas=--warn-on-spills
+    -Xcompiler=-Wall,-Wextra,-ffp-contract=off)
+  if(AMAXIS_WERROR)
+    list(APPEND flags --Werror=all-warnings -Xcompiler=-Werror)
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  target_link_libraries(${target} PRIVATE CUDA::cudart_static CUDA::cublasLt fmt::fmt)
+endfunction()
+
+file(GLOB amaxis_cuda_sources CONFIGURE_DEPENDS
+  ${PROJECT_SOURCE_DIR}/src/amaxis/*/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/amaxis/*/cuda/*.cpp)
+amaxis_add_cuda_objects(amaxis_cuda ${amaxis_cuda_sources})

@@ -1,0 +1,196 @@
+// The library is column-major, where our c[m, n] reads as D[n, m]. So its A is our b, its B our a.
+#include "amaxis/core/cuda/blas.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "amaxis/core/cuda/device.h"
+#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/core/tensor.h"
+
+namespace amaxis::cuda {
+namespace {
+
+constexpr std::uint64_t kWorkspaceLimit = 32 << 20;
+constexpr size_t kMaxPlans = 4096;  // token counts may differ in every batch
+
+void check_blas(cublasStatus_t status, const char* what) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("{}: {}", what, cublasLtGetStatusName(status));
+}
+
+cudaDataType type_of(DType dtype) {
+  switch (dtype) {
+    case DType::f16: return CUDA_R_16F;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::e4m3: return CUDA_R_8F_E4M3;
+    case DType::e5m2: return CUDA_R_8F_E5M2;
+    default: return CUDA_R_32F;
+  }
+}
+
+// No kernel gains from more than 16 bytes, and a cap lets views share one plan.
+std::uint32_t alignment_of(const Matrix& matrix) {
+  return 1u << std::countr_zero(reinterpret_cast<std::uintptr_t>(matrix.data) | 16);
+}
+
+// The descriptors live on the stack, so a call allocates nothing.
+class Descriptors {
+ public:
+  explicit Descriptors(const Gemm& gemm) {
+    describe(gemm.b.stored, a);
+    describe(gemm.a.stored, b);
+    describe(gemm.c, d);
+    // Not the FAST_TF32 variant: FP32 products keep all their bits.
+    check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+               "cublasLtMatmulDescInit");
+    set<std::int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b.k_major ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set<std::int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a.k_major ? CUBLAS_OP_N : CUBLAS_OP_T);
+    if (gemm.alpha != nullptr) {
+      set<std::int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+    }
+    if (gemm.a.scale != nullptr) set_scales(gemm);
+    if (gemm.fast_accumulate) set<std::int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1);
+    if (gemm.bias != nullptr) set_bias(gemm);
+  }
+
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatrixLayoutOpaque_t a{};
+  cublasLtMatrixLayoutOpaque_t b{};
+  cublasLtMatrixLayoutOpaque_t d{};
+
+ private:
+  static void describe(const Matrix& matrix, cublasLtMatrixLayoutOpaque_t& layout) {
+    check_blas(cublasLtMatrixLayoutInit(&layout, type_of(matrix.dtype), matrix.columns, matrix.rows,
+                                        matrix.row_stride),
+               "cublasLtMatrixLayoutInit");
+  }
+
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t attribute, T value) {
+    check_blas(cublasLtMatmulDescSetAttribute(&operation, attribute,
+                                              static_cast<const void*>(&value), sizeof(T)),
+               "cublasLtMatmulDescSetAttribute");
+  }
+
+  void set_scales(const Gemm& gemm) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b.scale);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a.scale);
+#if CUBLAS_VERSION >= 120900
+    if (gemm.vector_scales) {
+      constexpr std::int32_t kMode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kMode);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kMode);
+    }
+#endif
+  }
+
+  void set_bias(const Gemm& gemm) {
+    set<std::uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
+    if (!is_fp8(gemm.a.stored.dtype)) return;
+    const DType dtype = gemm.c.dtype == DType::f16 ? DType::f16 : DType::bf16;
+    set<std::int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(dtype));
+  }
+};
+
+// Everything that the heuristic's answer depends on.
+struct PlanKey {
+  std::array<std::array<std::int64_t, 5>, 3> matrices;
+  std::array<bool, 7> options;
+
+  auto operator<=>(const PlanKey&) const = default;
+};
+
+PlanKey key_of(const Gemm& gemm) {
+  const auto fields = [](const Matrix& matrix) -> std::array<std::int64_t, 5> {
+    return {static_cast<int>(matrix.dtype), matrix.rows, matrix.columns, matrix.row_stride,
+            alignment_of(matrix)};
+  };
+  return {{fields(gemm.a.stored), fields(gemm.b.stored), fields(gemm.c)},
+          {gemm.a.k_major, gemm.b.k_major, gemm.a.scale != nullptr, gemm.vector_scales,
+           gemm.fast_accumulate, gemm.bias != nullptr, gemm.alpha != nullptr}};
+}
+
+using Plan = std::optional<cublasLtMatmulHeuristicResult_t>;
+
+Plan ask_heuristic(cublasLtHandle_t handle, const Gemm& gemm, Descriptors& descriptors) {
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  check_blas(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
+               "cublasLtMatmulPreferenceSetAttribute");
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceLimit);
+  // The other schemes add the parts of a split k in the output's type.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.b.stored));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(gemm.a.stored));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(gemm.c));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm.c));
+
+  cublasLtMatmulHeuristicResult_t result{};
+  int found = 0;
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      handle, &descriptors.operation, &descriptors.a, &descriptors.b, &descriptors.d,
+      &descriptors.d, &preference, 1, &result, &found);
+  // Depending on its version, the library gives either for a combination that it lacks.
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return {};
+  check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
+  if (found == 0 || result.state != CUBLAS_STATUS_SUCCESS) return {};
+  return result;
+}
+
+}  // namespace
+
+struct Blas::State {
+  State() { check_blas(cublasLtCreate(&handle), "cublasLtCreate"); }
+  ~State() { cublasLtDestroy(handle); }
+
+  const Plan& plan_for(const Gemm& gemm, Descriptors& descriptors) {
+    const PlanKey key = key_of(gemm);
+    if (const auto found = plans.find(key); found != plans.end()) return found->second;
+    if (plans.size() == kMaxPlans) plans.clear();
+    return plans.emplace(key, ask_heuristic(handle, gemm, descriptors)).first->second;
+  }
+
+  cublasLtHandle_t handle = nullptr;
+  std::map<PlanKey, Plan> plans;
+};
+
+Blas::Blas() = default;
+Blas::~Blas() = default;
+
+bool Blas::try_gemm(Context& ctx, const Gemm& gemm) {
+  const DeviceGuard guard(ctx.device().index());
+  if (!state_) state_ = std::make_unique<State>();
+  Descriptors descriptors(gemm);
+  const Plan& plan = state_->plan_for(gemm, descriptors);
+  if (!plan) return false;
+
+  const Tensor workspace(ctx, DType::u8, {static_cast<std::int64_t>(plan->workspaceSize)});
+  const float one = 1.0f;
+  const float keep = gemm.accumulate ? 1.0f : 0.0f;
+  const bool on_device = gemm.alpha != nullptr;
+  note_kernel(ctx, is_fp8(gemm.a.stored.dtype) ? "cublaslt_fp8" : "cublaslt");
+  check_blas(cublasLtMatmul(state_->handle, &descriptors.operation, on_device ? gemm.alpha : &one,
+                            gemm.b.stored.data, &descriptors.a, gemm.a.stored.data, &descriptors.b,
+                            on_device ? gemm.beta : &keep, gemm.c.data, &descriptors.d, gemm.c.data,
+                            &descriptors.d, &plan->algo, workspace.data(), plan->workspaceSize,
+                            stream_of(ctx)),
+             "cublasLtMatmul");
+  return true;
+}
+
+bool has_vector_scales(const Context& ctx) {
+  return CUBLAS_VERSION >= 120900 && compute_capability(ctx) == 90;
+}
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,54 @@
+// cuBLASLt, in row-major terms.
+#pragma once
+
+#include <memory>
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/internal/matrix.h"
+
+namespace amaxis::cuda {
+
+struct GemmOperand {
+  Matrix stored;  // [outer, k] if k_major, else [k, outer]; row_stride is at least columns
+  bool k_major = true;
+  const float* scale = nullptr;  // FP8 only
+};
+
+// c[m, n] (+)= Σk a(m, k) b(n, k) * scales + bias[n], accumulated in FP32. No size is 0.
+//
+// FP8 operands are k-major and not both E5M2. Their rows, c's rows, the scales and the bias all
+// start at multiples of 16 bytes, and rows hold a multiple of 16 bytes.
+struct Gemm {
+  GemmOperand a;
+  GemmOperand b;
+  Matrix c;
+  bool accumulate = false;
+  bool vector_scales = false;  // m values for a and n for b; see has_vector_scales()
+  bool fast_accumulate = false;
+  const void* bias = nullptr;  // of c's type, but BF16 for FP8 operands with FP32 output
+
+  // If set, c = *alpha * product + *beta * c, from device memory, and `accumulate` is ignored.
+  const float* alpha = nullptr;
+  const float* beta = nullptr;
+};
+
+// A context's library handle, made at the first product, and the algorithm for each shape so far.
+class Blas {
+ public:
+  Blas();
+  ~Blas();
+
+  // Queues the product. If the library has no algorithm for it, queues nothing and returns false.
+  [[nodiscard]] bool try_gemm(Context& ctx, const Gemm& gemm);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+Blas& blas_of(Context& ctx);
+
+// Only compute capability 9.0 has them, from CUDA 12.9.
+bool has_vector_scales(const Context& ctx);
+
+}  // namespace amaxis::cuda

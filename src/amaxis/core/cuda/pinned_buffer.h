@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "amaxis/core/internal/runtime.h"
+
+namespace amaxis::cuda {
+
+// Page-locked host memory, with an event that marks its last use.
+std::unique_ptr<HostBuffer> make_pinned_buffer(int device, std::int64_t bytes);
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,203 @@
+#include "amaxis/core/internal/runtime.h"
+
+#include <memory>
+#include <string>
+
+#include "amaxis/core/cuda/blas.h"
+#include "amaxis/core/cuda/device.h"
+#include "amaxis/core/cuda/launch.h"
+#include "amaxis/core/cuda/pinned_buffer.h"
+#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/fail.h"
+
+namespace amaxis::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+
+int attribute_of(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check_status(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  return value;
+}
+
+int capability_of(int device) {
+  return 10 * attribute_of(device, cudaDevAttrComputeCapabilityMajor) +
+         attribute_of(device, cudaDevAttrComputeCapabilityMinor);
+}
+
+struct DestroyStream {
+  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
+};
+
+struct Free {
+  void operator()(void* data) const { cudaFree(data); }
+};
+
+class CudaRuntime final : public Runtime {
+ public:
+  CudaRuntime(int index, const ContextOptions& options)
+      : capability(capability_of(index)),
+        multiprocessors(attribute_of(index, cudaDevAttrMultiProcessorCount)),
+        index_(index) {
+    // Left current, unlike in later calls. Switching back to a default that the program never
+    // chose would take memory on GPU 0 in every process of a multi-GPU job.
+    check_status(cudaSetDevice(index), "cudaSetDevice");
+    if (options.stream) {
+      stream_ = static_cast<cudaStream_t>(*options.stream);
+    } else {
+      check_status(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
+      own_stream_.reset(stream_);
+    }
+    constexpr std::int64_t kBytes = kZeroedWords * sizeof(std::uint32_t);
+    zeroed.reset(allocate(kBytes));
+    if (!zeroed) fail("out of memory on cuda:{}: no room for a context", index);
+    zero(zeroed.get(), kBytes);
+  }
+
+  void* allocate(std::int64_t bytes) override {
+    const DeviceGuard guard(index_);
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      return nullptr;
+    }
+    check_status(status, "cudaMalloc");
+    return data;
+  }
+
+  // cudaFree waits for the device, and finds it from the address.
+  void deallocate(void* data) noexcept override { cudaFree(data); }
+
+  std::int64_t free_memory() const override {
+    const DeviceGuard guard(index_);
+    size_t free = 0;
+    size_t total = 0;
+    check_status(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return static_cast<std::int64_t>(free);
+  }
+
+  std::unique_ptr<HostBuffer> make_host_buffer(std::int64_t bytes) override {
+    return make_pinned_buffer(index_, bytes);
+  }
+
+  void copy(void* to, const void* from, std::int64_t bytes) override {
+    const DeviceGuard guard(index_);
+    check_status(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy");
+  }
+
+  void zero(void* data, std::int64_t bytes) override {
+    const DeviceGuard guard(index_);
+    check_status(cudaMemsetAsync(data, 0, bytes, stream_), "zero");
+  }
+
+  void synchronize() override {
+    const DeviceGuard guard(index_);
+    check_status(cudaStreamSynchronize(stream_), "synchronize");
+  }
+
+  void* stream() const override { return stream_; }
+
+  std::string describe() const override {
+    cudaDeviceProp properties;
+    check_status(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
+    return fmt::format("{} (cuda:{}), compute capability {}.{}", &properties.name[0], index_,
+                       capability / 10, capability % 10);
+  }
+
+  const int capability;
+  const int multiprocessors;
+  std::unique_ptr<void, Free> zeroed;
+  Blas blas;
+
+ private:
+  int index_;
+  cudaStream_t stream_ = nullptr;
+  std::unique_ptr<CUstream_st, DestroyStream> own_stream_;
+};
+
+CudaRuntime& runtime_of(const Context& ctx) {
+  return static_cast<CudaRuntime&>(runtime(ctx));
+}
+
+}  // namespace
+
+void check_status(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so that the program's next check does not find it again
+  fail("{}: CUDA error {}: {}", what, static_cast<int>(status), cudaGetErrorString(status));
+}
+
+DeviceGuard::DeviceGuard(int device) : device_(device) {
+  check_status(cudaGetDevice(&previous_), "cudaGetDevice");
+  if (previous_ != device_) check_status(cudaSetDevice(device_), "cudaSetDevice");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+bool is_supported(int index) {
+  return capability_of(index) >= kOldestCapability;
+}
+
+std::unique_ptr<Runtime> make_runtime(Device device, const ContextOptions& options) {
+  const std::string name = to_string(device);
+  if (!options.cpu_target.empty()) {
+    fail("Context: cpu_target: expected none on {}, got '{}'", name, options.cpu_target);
+  }
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    fail("{} is not available: there is no GPU with a usable driver ({})", name,
+         cudaGetErrorString(status));
+  }
+  if (device.index() < 0 || device.index() >= count) {
+    fail("{} is not available: this machine has {} GPU{}", name, count, count == 1 ? "" : "s");
+  }
+  if (const int capability = capability_of(device.index()); capability < kOldestCapability) {
+    fail("{} is too old: expected compute capability 8.0 or later, got {}.{}", name,
+         capability / 10, capability % 10);
+  }
+  return std::make_unique<CudaRuntime>(device.index(), options);
+}
+
+cudaStream_t stream_of(const Context& ctx) {
+  return static_cast<cudaStream_t>(ctx.stream());
+}
+
+int compute_capability(const Context& ctx) {
+  return runtime_of(ctx).capability;
+}
+
+int multiprocessor_count(const Context& ctx) {
+  return runtime_of(ctx).multiprocessors;
+}
+
+std::uint32_t* zeroed_words(const Context& ctx) {
+  return static_cast<std::uint32_t*>(runtime_of(ctx).zeroed.get());
+}
+
+Blas& blas_of(Context& ctx) {
+  return runtime_of(ctx).blas;
+}
+
+void prepare_launch(Context& ctx, const char* name, const void* kernel, size_t shared_bytes) {
+  // Without asking, a block gets 48 KiB, and its static shared memory counts towards that.
+  constexpr size_t kAlwaysAvailable = 16 << 10;
+  note_kernel(ctx, name);
+  if (shared_bytes <= kAlwaysAvailable) return;
+  check_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    static_cast<int>(shared_bytes)),
+               name);
+}
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,87 @@
+# The CUDA back end on a CPU; see docs/emulator.md.
+option(AMAXIS_EMULATOR_SANITIZERS "Also test the CUDA back end under ASan, UBSan and TSan" OFF)
+
+# Tests with kernels of their own. They run on a GPU too.
+file(GLOB kernel_tests CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/*/*.cu)
+file(GLOB emulator_tests CONFIGURE_DEPENDS *_test.cu *_test.cpp)
+list(REMOVE_ITEM kernel_tests ${emulator_tests})
+amaxis_add_cuda_objects(amaxis_kernel_tests ${kernel_tests})
+target_link_libraries(amaxis_kernel_tests PRIVATE GTest::gtest)
+target_link_libraries(amaxis-tests PRIVATE amaxis_kernel_tests)
+
+if(CUDAToolkit_VERSION VERSION_LESS 12.9)
+  message(STATUS "amaxis: no emulator, which needs the headers of CUDA 12.9 or later")
+  return()
+endif()
+find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS context)
+
+# Sources for the host compiler. The headers in include/ hide those in core/cuda/hw/.
+function(amaxis_add_emulated_objects target)
+  set(sources)
+  foreach(source IN LISTS ARGN)
+    if(source MATCHES "\\.cu$")
+      # CMake gives a file one language for all targets of a folder, so a .cpp includes it.
+      file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
+      set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/as_cpp/${name}.cpp)
+      file(CONFIGURE OUTPUT ${wrapper} CONTENT
+        "#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n")
+      set(source ${wrapper})
+    endif()
+    list(APPEND sources ${source})
+  endforeach()
+  amaxis_add_objects(${target} ${sources})
+  target_include_directories(${target} BEFORE PRIVATE include)
+  target_include_directories(${target} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+  target_link_libraries(${target} PRIVATE fmt::fmt)
+endfunction()
+
+# Built once and never sanitized: the scheduler reads the stacks of all threads.
+file(GLOB emulator_sources CONFIGURE_DEPENDS src/*.cpp)
+amaxis_add_emulated_objects(amaxis_emulator ${emulator_sources})
+target_compile_options(amaxis_emulator PRIVATE -O2 -ftree-vectorize)
+target_link_libraries(amaxis_emulator PRIVATE Boost::context)
+
+# The library amaxis_<variant> and the test program amaxis-tests-<variant>. Only the CUDA sources
+# and the given tests are compiled again, with FLAGS.
+function(amaxis_add_emulated_variant variant)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FLAGS;TESTS")
+  amaxis_add_emulated_objects(amaxis_cuda_${variant} ${amaxis_cuda_sources})
+  amaxis_add_emulated_objects(amaxis_tests_${variant} ${arg_TESTS})
+  target_compile_options(amaxis_cuda_${variant} PRIVATE ${arg_FLAGS})
+  target_compile_options(amaxis_tests_${variant} PRIVATE ${arg_FLAGS} -O0)
+  target_include_directories(amaxis_tests_${variant} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(amaxis_tests_${variant} PRIVATE GTest::gtest)
+
+  amaxis_add_library(amaxis_${variant} amaxis_cuda_${variant} amaxis_emulator)
+  amaxis_add_test_program(amaxis-tests-${variant} amaxis_${variant})
+  target_link_libraries(amaxis-tests-${variant} PRIVATE amaxis_tests_${variant})
+  target_link_options(amaxis-tests-${variant} PRIVATE ${arg_FLAGS})
+endfunction()
+
+function(amaxis_add_emulated_test variant capability order)
+  set(name ${variant}-${capability}-${order})
+  add_test(NAME ${name}
+    COMMAND amaxis-tests-${variant} --gtest_filter=*/cuda:Cuda*:Emulated*:PlantedBugs*
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
+  # OpenMP's runtime is not instrumented, so its threads would look like races.
+  set(environment AMAXIS_EMULATOR_CC=${capability} AMAXIS_EMULATOR_ORDER=${order}
+    OMP_THREAD_LIMIT=1 TSAN_OPTIONS=halt_on_error=1)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" LABELS emulator)
+endfunction()
+
+amaxis_add_emulated_variant(emulated TESTS ${kernel_tests} ${emulator_tests})
+amaxis_add_command(amaxis-emulated amaxis-emulated amaxis_emulated)
+amaxis_add_emulated_test(emulated 90 forward)
+amaxis_add_emulated_test(emulated 89 shuffled)
+amaxis_add_emulated_test(emulated 80 reverse)
+
+if(AMAXIS_EMULATOR_SANITIZERS)
+  set(planted_bugs ${CMAKE_CURRENT_SOURCE_DIR}/planted_bugs_test.cu)
+  set(common -DAMAXIS_EMULATOR_SANITIZED -g1)
+  amaxis_add_emulated_variant(asan TESTS ${planted_bugs}
+    FLAGS ${common} -fsanitize=address,undefined -fno-sanitize-recover=all)
+  amaxis_add_emulated_variant(tsan TESTS ${planted_bugs} FLAGS ${common} -fsanitize=thread)
+  amaxis_add_emulated_test(asan 90 reverse)
+  amaxis_add_emulated_test(tsan 90 shuffled)
+endif()
