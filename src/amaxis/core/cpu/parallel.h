@@ -31,6 +31,12 @@ void parallel_ranges(const Context& ctx, std::int64_t count, std::int64_t grain,
   });
 }
 
+/// Calls `body()` on this thread, in the float environment that tasks get.
+template <typename Body>
+void serially(const Context& ctx, const Body& body) {
+  parallel_for(ctx, 1, [&](std::int64_t /*task*/, int /*worker*/) { body(); });
+}
+
 /// Elements that make a streaming task worth handing to a thread.
 constexpr std::int64_t kTaskElements = 1 << 15;
 

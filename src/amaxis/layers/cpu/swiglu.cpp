@@ -1,0 +1,66 @@
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "amaxis/layers/cpu/swiglu.cpp"
+#include <hwy/foreach_target.h>
+
+#include "amaxis/core/cpu/math-inl.h"
+#include "amaxis/core/cpu/row-inl.h"
+#include "amaxis/layers/internal/swiglu_job.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace amaxis::cpu::HWY_NAMESPACE {
+
+HWY_FLATTEN void swiglu_rows(const SwigluJob& job, std::int64_t begin, std::int64_t end) {
+  for (std::int64_t row = begin; row < end; ++row) {
+    const Row gate = row_of(job.gate, row);
+    const Row up = row_of(job.up, row);
+    const Row y = row_of(job.y, row);
+    for_each_vector(job.gate.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      emit(silu(load(gate, i, count)) * load(up, i, count), y, i, count);
+    });
+  }
+}
+
+HWY_FLATTEN void swiglu_backward_rows(const SwigluBackwardJob& job, std::int64_t begin,
+                                      std::int64_t end) {
+  for (std::int64_t row = begin; row < end; ++row) {
+    const Row gate = row_of(job.gate, row);
+    const Row up = row_of(job.up, row);
+    const Row dy = row_of(job.dy, row);
+    const Row dgate = row_of(job.dgate, row);
+    const Row dup = row_of(job.dup, row);
+    for_each_vector(job.gate.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      const Floats gates = load(gate, i, count);
+      const Floats ups = load(up, i, count);
+      const Floats upstream = load(dy, i, count);
+      const Floats sigmoids = sigmoid(gates);
+      if (dgate) emit(upstream * ups * silu_slope(gates, sigmoids), dgate, i, count);
+      if (dup) emit(upstream * (gates * sigmoids), dup, i, count);
+    });
+  }
+}
+
+}  // namespace amaxis::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace amaxis::cpu {
+
+HWY_EXPORT(swiglu_rows);
+HWY_EXPORT(swiglu_backward_rows);
+
+void swiglu(Context& ctx, const SwigluJob& job) {
+  note_kernel(ctx, "swiglu");
+  const auto kernel = AMAXIS_CPU_KERNEL(ctx, swiglu_rows);
+  parallel_ranges(ctx, job.gate.rows, rows_per_task(job.gate.columns),
+                  [&](std::int64_t begin, std::int64_t end) { kernel(job, begin, end); });
+}
+
+void swiglu_backward(Context& ctx, const SwigluBackwardJob& job) {
+  note_kernel(ctx, "swiglu_backward");
+  const auto kernel = AMAXIS_CPU_KERNEL(ctx, swiglu_backward_rows);
+  parallel_ranges(ctx, job.gate.rows, rows_per_task(job.gate.columns),
+                  [&](std::int64_t begin, std::int64_t end) { kernel(job, begin, end); });
+}
+
+}  // namespace amaxis::cpu
+#endif

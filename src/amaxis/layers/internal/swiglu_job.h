@@ -1,0 +1,34 @@
+#pragma once
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/internal/destination.h"
+
+namespace amaxis {
+
+/// Not empty.
+struct SwigluJob {
+  Matrix gate;
+  Matrix up;
+  Destination y;
+};
+
+/// Not empty. A gradient may be any input's memory.
+struct SwigluBackwardJob {
+  Matrix gate;
+  Matrix up;
+  Matrix dy;
+  Destination dgate;
+  Destination dup;
+};
+
+namespace cpu {
+void swiglu(Context& ctx, const SwigluJob& job);
+void swiglu_backward(Context& ctx, const SwigluBackwardJob& job);
+}  // namespace cpu
+
+namespace cuda {
+void swiglu(Context& ctx, const SwigluJob& job);
+void swiglu_backward(Context& ctx, const SwigluBackwardJob& job);
+}  // namespace cuda
+
+}  // namespace amaxis

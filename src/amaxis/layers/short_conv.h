@@ -1,0 +1,27 @@
+#pragma once
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/sequence_plan.h"
+#include "amaxis/core/tensor_view.h"
+
+namespace amaxis {
+
+/// A causal depthwise convolution and then SiLU, within each of the plan's sequences:
+/// `y[t, c] = silu(Σ_lag weight[c, width - 1 - lag] * x[t - lag, c])`. `x` and `y` are [tokens,
+/// channels], and `weight` is [channels, width] with a width of 1 to 4. All may have any float
+/// type.
+void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                const TensorView& weight, const Output& y);
+
+/// In any float types. Those left out are not computed.
+struct ShortConvGradients {
+  Output input{};   ///< shaped as x
+  Output weight{};  ///< [channels, width]
+};
+
+/// `dy` has x's dtype and shape. Nothing is needed from the forward pass.
+void short_conv_backward(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                         const TensorView& weight, const TensorView& dy,
+                         const ShortConvGradients& gradients);
+
+}  // namespace amaxis

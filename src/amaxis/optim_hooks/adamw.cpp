@@ -1,0 +1,189 @@
+#include "amaxis/optim_hooks/adamw.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <set>
+#include <utility>
+
+#include "amaxis/core/copy.h"
+#include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/dispatch.h"
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/optim_hooks/internal/adamw_job.h"
+
+namespace amaxis {
+namespace {
+
+constexpr const char* kPrefix = "adamw.";
+constexpr const char* kStepsName = "adamw.steps";
+
+struct NamedView {
+  std::string name;
+  TensorView view;
+};
+
+void require_option(bool holds, std::string_view name, std::string_view expected, float value) {
+  if (!holds) fail("AdamW: {}: expected {}, got {}", name, expected, value);
+}
+
+void check_options(const AdamWOptions& options) {
+  const auto amount = [](std::string_view name, float value) {
+    require_option(std::isfinite(value) && value >= 0, name, "a finite number of 0 or more", value);
+  };
+  const auto fraction = [](std::string_view name, float value) {
+    require_option(value >= 0 && value < 1, name, "at least 0 and below 1", value);
+  };
+  amount("learning_rate", options.learning_rate);
+  amount("weight_decay", options.weight_decay);
+  fraction("beta1", options.beta1);
+  fraction("beta2", options.beta2);
+  require_option(std::isfinite(options.epsilon) && options.epsilon > 0, "epsilon",
+                 "a finite number above 0", options.epsilon);
+}
+
+void check_parameters(const Check& check, const std::vector<Parameter>& parameters) {
+  std::set<std::string_view> names;
+  std::vector<NamedView> tensors;
+  for (const Parameter& parameter : parameters) {
+    if (!names.insert(parameter.name).second) {
+      check.refuse("parameters", "different names", fmt::format("'{}' twice", parameter.name));
+    }
+    const NamedView value{fmt::format("the value of '{}'", parameter.name), parameter.value};
+    const NamedView gradient{fmt::format("the gradient of '{}'", parameter.name),
+                             parameter.gradient};
+    check.output(value.name, value.view).dtype(DType::f32).contiguous();
+    check.input(gradient.name, gradient.view).floating().shape(value.view.shape()).contiguous();
+    if (value.view.elements() > 0) tensors.insert(tensors.end(), {value, gradient});
+  }
+  // In order of address, any overlap shows between neighbours.
+  std::sort(tensors.begin(), tensors.end(), [](const NamedView& left, const NamedView& right) {
+    return std::less<>()(left.view.data(), right.view.data());
+  });
+  for (std::size_t i = 1; i < tensors.size(); ++i) {
+    check.apart(tensors[i].name, tensors[i].view, tensors[i - 1].name, tensors[i - 1].view);
+  }
+}
+
+}  // namespace
+
+struct AdamW::Impl {
+  AdamWOptions options;
+  std::vector<TensorView> gradients;
+  std::vector<Tensor> moments;
+  Tensor steps;                  // i64 []
+  std::vector<NamedView> state;  // the moments and the steps, under their saved names
+  Tensor entries;                // AdamWEntry [count]: the parameters that are not empty
+  std::int64_t chunks = 0;
+
+  float* add_moment(Context& ctx, std::string_view kind, const Parameter& parameter) {
+    moments.push_back(Tensor::zeros(ctx, DType::f32, parameter.value.shape()));
+    state.push_back({fmt::format("{}{}.{}", kPrefix, kind, parameter.name), moments.back()});
+    return moments.back().data<float>();
+  }
+
+  /// Refuses a context on another device.
+  Check check(const Context& ctx, std::string_view call) const {
+    const Check result(ctx, call);
+    result.input("the optimizer's state", steps);
+    return result;
+  }
+};
+
+AdamW::AdamW(Context& ctx, std::vector<Parameter> parameters,  // NOLINT(*-value-param)
+             const AdamWOptions& options)
+    : impl_(std::make_unique<Impl>()) {
+  check_options(options);
+  check_parameters(Check(ctx, "AdamW"), parameters);
+  impl_->options = options;
+  impl_->steps = Tensor::zeros(ctx, DType::i64, {});
+  impl_->state.push_back({kStepsName, impl_->steps});
+
+  std::vector<AdamWEntry> entries;
+  for (const Parameter& parameter : parameters) {
+    const TensorView& gradient = impl_->gradients.emplace_back(parameter.gradient);
+    const AdamWEntry entry{
+        {gradient.data(), gradient.dtype(), gradient.elements(), impl_->chunks},
+        parameter.value.data<float>(),
+        impl_->add_moment(ctx, "first_moment", parameter),
+        impl_->add_moment(ctx, "second_moment", parameter),
+        parameter.decays,
+    };
+    impl_->chunks = entry.end_chunk();
+    if (entry.elements > 0) entries.push_back(entry);
+  }
+  const Shape table{std::ssize(entries), sizeof(AdamWEntry)};
+  impl_->entries = Tensor(ctx, DType::u8, table);
+  copy(ctx, TensorView(entries.data(), DType::u8, Device::cpu(), table), impl_->entries);
+}
+
+AdamW::AdamW(AdamW&&) noexcept = default;
+AdamW& AdamW::operator=(AdamW&&) noexcept = default;
+AdamW::~AdamW() = default;
+
+void AdamW::step(Context& ctx, const StepCheck& check) {
+  impl_->check(ctx, "AdamW::step").input("check", check.device_values());
+  const Tensor coefficients(ctx, DType::u8, {sizeof(AdamWCoefficients)});
+  const AdamWJob job{
+      .entries = impl_->entries.data<AdamWEntry>(),
+      .count = impl_->entries.size(0),
+      .chunks = impl_->chunks,
+      .verdict = check.device_values().data<Verdict>(),
+      .steps = impl_->steps.data<std::int64_t>(),
+      .coefficients = coefficients.data<AdamWCoefficients>(),
+      .options = impl_->options,
+  };
+  AMAXIS_DISPATCH(ctx, adamw_step, job);
+}
+
+void AdamW::set_learning_rate(float learning_rate) {
+  AdamWOptions options = impl_->options;
+  options.learning_rate = learning_rate;
+  check_options(options);
+  impl_->options = options;
+}
+
+std::span<const TensorView> AdamW::gradients() const {
+  return impl_->gradients;
+}
+
+std::int64_t AdamW::steps(Context& ctx) const {
+  impl_->check(ctx, "AdamW::steps");
+  std::int64_t count = 0;
+  copy(ctx, impl_->steps, TensorView(&count, DType::i64, Device::cpu(), {}));
+  return count;
+}
+
+void AdamW::save(Context& ctx, TensorFile& file) const {
+  impl_->check(ctx, "AdamW::save");
+  for (const NamedView& tensor : impl_->state) {
+    file.put(ctx, tensor.name, tensor.view);
+  }
+}
+
+void AdamW::load(Context& ctx, const TensorFile& file) {
+  const std::string call = "AdamW::load" + (file.origin().empty() ? "" : ": " + file.origin());
+  const Check check = impl_->check(ctx, call);
+  std::set<std::string_view> names;
+  for (const NamedView& tensor : impl_->state) {
+    if (!file.contains(tensor.name)) check.refuse(tensor.name, "a saved tensor", "none");
+    check.host_or_device(tensor.name, file.at(tensor.name)).like(tensor.view);
+    names.insert(tensor.name);
+  }
+  for (const std::string& name : file.names()) {
+    if (name.starts_with(kPrefix) && !names.contains(name)) {
+      check.refuse(name + " belongs to none of this optimizer's parameters");
+    }
+  }
+  const std::int64_t count = *file.at(kStepsName).data<const std::int64_t>();
+  if (count < 0 || count > std::numeric_limits<std::int64_t>::max() / 2) {
+    check.refuse(kStepsName, "0 to 2^62 - 1", std::to_string(count));
+  }
+
+  for (const NamedView& tensor : impl_->state) {
+    copy(ctx, file.at(tensor.name), tensor.view);
+  }
+}
+
+}  // namespace amaxis

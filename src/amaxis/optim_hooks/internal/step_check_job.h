@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "amaxis/core/context.h"
+#include "amaxis/optim_hooks/internal/chunks.h"
+
+namespace amaxis {
+
+/// The layout of `StepCheck::device_values`.
+struct Verdict {
+  float norm;
+  float factor;
+  float skip;
+};
+
+/// As many gradients as fit in one kernel's arguments, so that no table is uploaded.
+struct GradientBatch {
+  static constexpr int kCapacity = 120;
+
+  ChunkedTensor tensors[kCapacity];
+  int count = 0;
+  std::int64_t chunks = 0;
+
+  AMAXIS_PORTABLE Matrix chunk(std::int64_t index) const {
+    return tensors[owner_of(index, tensors, count)].row_of(index);
+  }
+};
+
+/// Squares are summed in FP64, where those of FP32 values can neither overflow nor underflow.
+struct DecideJob {
+  const double* sums;  // one per chunk
+  std::int64_t chunks;
+  float clip;
+  Verdict* verdict;
+  Verdict* to_apply;  // null, or takes the factor and leaves 1 in `verdict`
+};
+
+AMAXIS_PORTABLE void record_verdict(const DecideJob& job, double sum_of_squares) {
+  const double norm = sqrt(sum_of_squares);
+  Verdict verdict{static_cast<float>(norm), 0.0f, 1.0f};
+  if (norm <= DBL_MAX) {
+    const bool clips = job.clip > 0 && norm > job.clip;
+    verdict.norm = norm < FLT_MAX ? static_cast<float>(norm) : FLT_MAX;
+    verdict.factor = clips ? static_cast<float>(job.clip / norm) : 1.0f;
+    verdict.skip = 0.0f;
+  }
+  if (job.to_apply != nullptr) {
+    *job.to_apply = verdict;
+    verdict.factor = 1.0f;
+  }
+  *job.verdict = verdict;
+}
+
+namespace cpu {
+void sum_squares(Context& ctx, const GradientBatch& batch, double* sums);
+void decide_step(Context& ctx, const DecideJob& job);
+void apply_verdict(Context& ctx, const GradientBatch& batch, const Verdict* verdict);
+}  // namespace cpu
+
+namespace cuda {
+void sum_squares(Context& ctx, const GradientBatch& batch, double* sums);
+void decide_step(Context& ctx, const DecideJob& job);
+void apply_verdict(Context& ctx, const GradientBatch& batch, const Verdict* verdict);
+}  // namespace cuda
+
+}  // namespace amaxis
