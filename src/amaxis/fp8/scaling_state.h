@@ -36,7 +36,8 @@ class ScalingState {
   ScalingSnapshot read(Context& ctx) const;
   void write(Context& ctx, const ScalingSnapshot& snapshot);
 
-  /// Returns one role to its initial state, in stream order.
+  /// Forgets what one role has observed and un-primes it, whatever `first_step` says, so that its
+  /// next casts cannot clip. Waits for the stream.
   void reset(Context& ctx, Role role);
 
   /// For the library's own kernels; not part of the API.

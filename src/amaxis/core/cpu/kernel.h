@@ -11,9 +11,11 @@
 
 namespace amaxis::cpu {
 
-/// Storage of the 16-bit float types.
+/// Storage of the narrow float types.
 enum class Bf16 : std::uint16_t {};
 enum class F16 : std::uint16_t {};
+enum class E4m3 : std::uint8_t {};
+enum class E5m2 : std::uint8_t {};
 
 /// Calls `body(T{})` with T the storage type of a float dtype.
 template <typename Body>
@@ -21,6 +23,12 @@ void visit_float(DType dtype, const Body& body) {
   if (dtype == DType::f32) return body(float{});
   if (dtype == DType::bf16) return body(Bf16{});
   body(F16{});
+}
+
+template <typename Body>
+void visit_fp8(DType dtype, const Body& body) {
+  if (dtype == DType::e4m3) return body(E4m3{});
+  body(E5m2{});
 }
 
 /// Picks the context's entry of a Highway dispatch table. Highway's own choice is process-wide.

@@ -3,28 +3,8 @@
 #include <omp.h>
 
 #include <atomic>
-#include <cfenv>
 
 namespace amaxis::cpu {
-namespace {
-
-// The host program may have turned on flush-to-zero or another rounding mode, which would change
-// FP8 codes.
-class DefaultFloatEnvironment {
- public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
-  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
-  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_{};
-};
-
-}  // namespace
 
 void run_tasks(const Context& ctx, std::int64_t tasks, TaskFunction function, const void* closure) {
   std::atomic<std::int64_t> next_task = 0;

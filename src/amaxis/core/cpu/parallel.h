@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdint>
 
 #include "amaxis/core/context.h"
@@ -8,6 +9,22 @@
 #include "amaxis/core/internal/portable.h"
 
 namespace amaxis::cpu {
+
+/// The host program may have turned on flush-to-zero or another rounding mode, which would change
+/// FP8 codes. Tasks run under this guard.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
+  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
 
 using TaskFunction = void (*)(const void* closure, std::int64_t task, int worker);
 void run_tasks(const Context& ctx, std::int64_t tasks, TaskFunction function, const void* closure);

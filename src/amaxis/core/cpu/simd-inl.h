@@ -22,11 +22,13 @@ using FloatTag = hn::ScalableTag<float>;
 using IntTag = hn::RebindToSigned<FloatTag>;
 using Floats = hn::Vec<FloatTag>;
 using Ints = hn::Vec<IntTag>;
+using HalfWords = hn::Vec<hn::Rebind<std::uint16_t, FloatTag>>;
 
 constexpr FloatTag kFloats;
 constexpr IntTag kInts;
 constexpr hn::RebindToUnsigned<FloatTag> kWords;
 constexpr hn::Rebind<std::uint16_t, FloatTag> kHalfWords;
+constexpr hn::Rebind<std::uint8_t, FloatTag> kBytes;
 constexpr std::int64_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE Floats splat(float value) {
@@ -92,9 +94,10 @@ HWY_INLINE void store_half_words(Ints codes, void* to) {
   hn::StoreU(hn::DemoteTo(kHalfWords, codes), kHalfWords, static_cast<std::uint16_t*>(to));
 }
 
-/// FP16 codes, one per lane. Written out because Highway's own conversion loses infinities and
-/// truncates on targets without F16C.
-HWY_INLINE Floats decode_f16_lanes(Ints codes) {
+HWY_INLINE Floats widen_f16(HalfWords half_words) {
+#if HWY_TARGET == HWY_SSE4
+  // Without F16C, Highway's conversion turns infinities and NaN into finite values.
+  const Ints codes = hn::PromoteTo(kInts, half_words);
   const Ints sign = hn::ShiftLeft<16>(codes) & splat_bits(~kMagnitudeMask);
   const Ints fields = hn::ShiftLeft<13>(codes & splat_bits(0x7FFF));
   // A subnormal is read as if it had a leading one, which is then subtracted. Scaling an FP32
@@ -104,6 +107,9 @@ HWY_INLINE Floats decode_f16_lanes(Ints codes) {
   const Ints finite = hn::IfThenElse(fields < splat_bits(1u << 23), subnormal, normal);
   const auto is_special = fields > splat_bits(0x7BFFu << 13);
   return as_floats(sign | hn::IfThenElse(is_special, fields | splat_bits(kInfinityBits), finite));
+#else
+  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), half_words));
+#endif
 }
 
 HWY_INLINE Floats load(const float* from) {
@@ -115,7 +121,25 @@ HWY_INLINE Floats load(const Bf16* from) {
 }
 
 HWY_INLINE Floats load(const F16* from) {
-  return decode_f16_lanes(load_half_words(from));
+  return widen_f16(hn::LoadU(kHalfWords, reinterpret_cast<const std::uint16_t*>(from)));
+}
+
+/// E5M2 is the upper byte of FP16.
+HWY_INLINE Floats load(const E5m2* from) {
+  const auto codes = hn::LoadU(kBytes, reinterpret_cast<const std::uint8_t*>(from));
+  return widen_f16(hn::ShiftLeft<8>(hn::PromoteTo(kHalfWords, codes)));
+}
+
+/// E4M3's fields, placed in FP16's, give 2^-8 of its value, subnormals included.
+HWY_INLINE Floats load(const E4m3* from) {
+  const auto codes = hn::LoadU(kBytes, reinterpret_cast<const std::uint8_t*>(from));
+  const HalfWords shifted = hn::ShiftLeft<7>(hn::PromoteTo(kHalfWords, codes));
+  // The sign lands in the top exponent bit, and adding it to itself moves it up into place. Only
+  // NaN, whose fields are all ones, then carries into that bit and fills the exponent.
+  const HalfWords top_exponent = hn::Set(kHalfWords, 0x4000);
+  const HalfWords fields = shifted + (shifted & top_exponent);
+  const HalfWords carried = fields + hn::Set(kHalfWords, 0x80);
+  return widen_f16(hn::OrAnd(fields, carried, top_exponent)) * splat(256.0f);
 }
 
 HWY_INLINE void store(Floats values, float* to) {

@@ -1,0 +1,194 @@
+// Packs operands for the register tiles. Included once per Highway target.
+#if defined(AMAXIS_CORE_CPU_TILE_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef AMAXIS_CORE_CPU_TILE_PACK_INL_H
+#undef AMAXIS_CORE_CPU_TILE_PACK_INL_H
+#else
+#define AMAXIS_CORE_CPU_TILE_PACK_INL_H
+#endif
+
+#include <algorithm>
+
+#include "amaxis/core/cpu/simd-inl.h"
+#include "amaxis/core/cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace amaxis::cpu::HWY_NAMESPACE {
+
+/// Vectors across a register tile: with kTileRows, 24 of 32 registers or 12 of 16.
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+constexpr std::int64_t kPanelWidth = kTileVectors * kLanes;
+
+/// Contiguous source elements. Past `count` they read as zero.
+struct Run {
+  const std::byte* data = nullptr;
+  std::int64_t count = 0;
+};
+
+/// The source of one line of words. Only pairs have a `high` half.
+struct Line {
+  Run low;
+  Run high;
+  std::int64_t step = kLanes;  // source elements per vector of words
+};
+
+/// Where a line's vectors go: kTileVectors side by side, then on by `panel_stride`.
+struct LineTarget {
+  Word* words;
+  std::int64_t vectors;
+  std::int64_t panel_stride = kPanelWidth;
+};
+
+template <typename T>
+HWY_INLINE Floats load_run(Run run, std::int64_t index) {
+  if (HWY_UNLIKELY(index >= run.count)) return hn::Zero(kFloats);
+  return load(reinterpret_cast<const T*>(run.data) + index, run.count - index);
+}
+
+/// Both halves must be exact in BF16.
+HWY_INLINE Floats pair_up(Floats low, Floats high) {
+  return as_floats(shift_in_zeros<16>(as_bits(low)) | as_bits(high));
+}
+
+template <typename T, bool kPairs>
+void widen_line(const Line& source, const LineTarget& destination) {
+  const Line line = source;  // copies, so that the stores cannot alias them
+  const LineTarget target = destination;
+  for (std::uint64_t v = 0; v < static_cast<std::uint64_t>(target.vectors); ++v) {
+    Floats words = load_run<T>(line.low, v * line.step);
+    if constexpr (kPairs) words = pair_up(words, load_run<T>(line.high, v * line.step));
+    store(words, target.words + v / kTileVectors * target.panel_stride + v % kTileVectors * kLanes);
+  }
+}
+
+using WidenLine = void (*)(const Line&, const LineTarget&);
+
+template <bool kPairs>
+WidenLine line_widener(DType dtype) {
+  if (dtype == DType::e4m3) return widen_line<E4m3, kPairs>;
+  if (dtype == DType::e5m2) return widen_line<E5m2, kPairs>;
+  if (dtype == DType::bf16) return widen_line<Bf16, kPairs>;
+  return dtype == DType::f16 ? widen_line<F16, false> : widen_line<float, false>;
+}
+
+/// Reads a block as lines of words that run along its contiguous axis.
+class LineReader {
+ public:
+  LineReader(const TileLayout& layout, const TileSource& source)
+      : source_(source),
+        pairs_(layout.pairs),
+        element_(size_of(source.dtype)),
+        lines_(source.depth_contiguous ? source.outer : source.depth),
+        length_(source.depth_contiguous ? source.depth : source.outer),
+        widen_(pairs_ ? line_widener<true>(source.dtype) : line_widener<false>(source.dtype)) {}
+
+  void read(std::int64_t index, const LineTarget& target) const {
+    if (!pairs_) return widen_({run(index), {}}, target);
+    if (source_.depth_contiguous) {
+      const Run low = run(index);
+      const Run high =
+          low.count > kLanes ? Run{low.data + kLanes * element_, low.count - kLanes} : Run{};
+      return widen_({low, high, 2 * kLanes}, target);
+    }
+    const std::int64_t low_depth = index + index / kLanes * kLanes;
+    widen_({run(low_depth), run(low_depth + kLanes)}, target);
+  }
+
+ private:
+  const std::byte* start_of(std::int64_t line) const {
+    return static_cast<const std::byte*>(source_.data) + line * source_.line_stride * element_;
+  }
+
+  // Lines are too short and far apart for the hardware prefetcher.
+  Run run(std::int64_t line) const {
+    constexpr std::int64_t kLinesAhead = 8;
+    if (line + kLinesAhead < lines_) {
+      const std::byte* ahead = start_of(line + kLinesAhead);
+      for (std::int64_t byte = 0; byte < length_ * element_; byte += 64) {
+        __builtin_prefetch(ahead + byte);
+      }
+    }
+    return line < lines_ ? Run{start_of(line), length_} : Run{};
+  }
+
+  const TileSource& source_;
+  bool pairs_;
+  std::int64_t element_;
+  std::int64_t lines_;
+  std::int64_t length_;
+  WidenLine widen_;
+};
+
+/// Transposes kLanes × kLanes words. Each round of unzipping rotates the index bits by one.
+HWY_INLINE void transpose_square(const Word* from, std::int64_t from_stride, Word* to,
+                                 std::int64_t to_stride) {
+  Floats rows[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    rows[i] = load(from + i * from_stride);
+  }
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats unzipped[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      unzipped[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
+      unzipped[kLanes / 2 + i] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      rows[i] = unzipped[i];
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    store(rows[i], to + i * to_stride);
+  }
+}
+
+/// Writes kLanes lines, from `first_line` on, as columns of `to`.
+inline void read_as_columns(const LineReader& reader, std::int64_t first_line, std::int64_t vectors,
+                            Word* to, std::int64_t to_stride) {
+  HWY_ALIGN Word strip[kLanes * kMaxPackedSide];
+  const std::int64_t strip_stride = vectors * kLanes;
+  for (std::int64_t i = 0; i < kLanes; ++i) {
+    reader.read(first_line + i, {strip + i * strip_stride, vectors});
+  }
+  for (std::int64_t v = 0; v < vectors; ++v) {
+    transpose_square(strip + v * kLanes, strip_stride, to + v * kLanes * to_stride, to_stride);
+  }
+}
+
+inline void pack_left(const TileLayout& layout, const TileSource& source, Word* to) {
+  const LineReader reader(layout, source);
+  const std::int64_t stride = layout.left_stride(source.depth);
+  if (source.depth_contiguous) {
+    for (std::int64_t row = 0; row < round_up(source.outer, 2); ++row) {
+      reader.read(row, {to + row * stride, stride / kLanes});
+    }
+    return;
+  }
+  for (std::int64_t word = 0; word < stride; word += kLanes) {
+    read_as_columns(reader, word, ceil_div(source.outer, kLanes), to + word, stride);
+  }
+}
+
+inline void pack_right(const TileLayout& layout, const TileSource& source, Word* to) {
+  const LineReader reader(layout, source);
+  const std::int64_t words = layout.words(source.depth);
+  const std::int64_t panel_stride = layout.panel_stride(source.depth);
+  if (!source.depth_contiguous) {
+    for (std::int64_t word = 0; word < words; ++word) {
+      reader.read(word, {to + word * kPanelWidth, ceil_div(source.outer, kLanes), panel_stride});
+    }
+    return;
+  }
+  for (std::int64_t column = 0; column < source.outer; column += kLanes) {
+    Word* panel_column = to + column / kPanelWidth * panel_stride + column % kPanelWidth;
+    read_as_columns(reader, column, ceil_div(words, kLanes), panel_column, kPanelWidth);
+  }
+}
+
+}  // namespace amaxis::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,127 @@
+#include "amaxis/core/cpu/tiles.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "amaxis/core/cpu/tiles.cpp"
+#include <hwy/foreach_target.h>
+
+#include "amaxis/core/cpu/tile_pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace amaxis::cpu::HWY_NAMESPACE {
+
+struct FloatProducts {
+  static HWY_INLINE Floats add(Floats left, Floats right, Floats sum) {
+    return hn::MulAdd(left, right, sum);
+  }
+};
+
+#if HWY_TARGET == HWY_AVX3
+struct PairProducts {
+  static HWY_INLINE Floats add(Floats left, Floats right, Floats sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
+    return sum;
+  }
+};
+#endif
+
+// Sums that stay in registers for the whole depth.
+template <int kRows, int kVectors>
+struct RegisterTile {
+  Floats sums[kRows][kVectors];
+
+  template <typename Body>
+  HWY_INLINE void for_each(const Body& body) {
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        body(row, v, sums[row][v]);
+      }
+    }
+  }
+};
+
+template <typename Products, int kRows, int kVectors>
+HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* left, const Word* panel,
+                               float* sums) {
+  const std::int64_t left_stride = product.left_stride;
+  const std::int64_t sums_stride = product.sums_stride;
+  RegisterTile<kRows, kVectors> tile;
+  tile.for_each([&](int row, int v, Floats& sum) HWY_ATTR {
+    sum = hn::Zero(kFloats);
+    __builtin_prefetch(sums + row * sums_stride + v * kLanes, /*for writing*/ 1, /*into L2*/ 2);
+  });
+
+  for (const Word* end = left + product.words; left != end; ++left, panel += kPanelWidth) {
+    tile.for_each([&](int row, int v, Floats& sum) HWY_ATTR {
+      sum = Products::add(splat(left[row * left_stride]), load(panel + v * kLanes), sum);
+    });
+  }
+
+  if (product.accumulate) {
+    tile.for_each([&](int row, int v, Floats& sum)
+                      HWY_ATTR { sum += load(sums + row * sums_stride + v * kLanes); });
+  }
+  tile.for_each([&](int row, int v, Floats& sum)
+                    HWY_ATTR { store(sum, sums + row * sums_stride + v * kLanes); });
+}
+
+// Picks the narrowest tile that covers `columns`.
+template <typename Products, int kRows, int kVectors = kTileVectors>
+void multiply_panel(const TileProduct& product, const Word* left, const Word* panel, float* sums,
+                    std::int64_t columns) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes) {
+      return multiply_panel<Products, kRows, kVectors - 1>(product, left, panel, sums, columns);
+    }
+  }
+  multiply_tile<Products, kRows, kVectors>(product, left, panel, sums);
+}
+
+template <typename Products, int kRows>
+void multiply_strip(const TileProduct& product, std::int64_t row) {
+  const Word* left = product.left + row * product.left_stride;
+  const Word* panel = product.right;
+  float* sums = product.sums + row * product.sums_stride;
+  for (std::int64_t column = 0; column < product.columns; column += kPanelWidth) {
+    multiply_panel<Products, kRows>(product, left, panel, sums + column, product.columns - column);
+    panel += product.panel_stride;
+  }
+}
+
+template <typename Products>
+void multiply(const TileProduct& product) {
+  for (std::int64_t row = 0; row < product.rows; row += kTileRows) {
+    const std::int64_t rows_left = product.rows - row;
+    if (rows_left > 4) {
+      multiply_strip<Products, kTileRows>(product, row);
+    } else if (rows_left > 2) {
+      multiply_strip<Products, 4>(product, row);
+    } else {
+      multiply_strip<Products, 2>(product, row);
+    }
+  }
+}
+
+TileKernels target_tile_kernels([[maybe_unused]] bool pairs) {
+#if HWY_TARGET == HWY_AVX3
+  if (pairs) return {{kLanes, kPanelWidth, true}, pack_left, pack_right, multiply<PairProducts>};
+#endif
+  return {{kLanes, kPanelWidth, false}, pack_left, pack_right, multiply<FloatProducts>};
+}
+
+}  // namespace amaxis::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace amaxis::cpu {
+
+HWY_EXPORT(target_tile_kernels);
+
+TileKernels tile_kernels(const Context& ctx, DType dtype) {
+  const bool fits_bf16 = dtype == DType::bf16 || is_fp8(dtype);
+  return AMAXIS_CPU_KERNEL(ctx, target_tile_kernels)(fits_bf16 && target_of(ctx).bf16_dot);
+}
+
+}  // namespace amaxis::cpu
+#endif

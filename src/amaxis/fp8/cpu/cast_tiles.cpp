@@ -1,0 +1,206 @@
+#include "amaxis/fp8/cpu/cast_tiles.h"
+
+#include <cmath>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "amaxis/fp8/cpu/cast_tiles.cpp"
+#include <hwy/foreach_target.h>
+
+#include "amaxis/core/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace amaxis::cpu::HWY_NAMESPACE {
+
+// The hardware prefetcher stops at each 4 KiB page.
+HWY_INLINE void prefetch_ahead(const void* data) {
+  constexpr std::uintptr_t kBytesAhead = 2048;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the tensor
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(data) + kBytesAhead));
+}
+
+HWY_INLINE std::uint32_t largest_bits(Ints magnitudes) {
+  return hn::GetLane(hn::MaxOfLanes(kInts, magnitudes));
+}
+
+// Compares the stored integers, so that 16-bit types fill the vector too.
+template <typename T>
+HWY_FLATTEN std::uint32_t amax_bits_of(const Matrix& x) {
+  using Bits = hwy::SignedFromSize<sizeof(T)>;
+  constexpr hn::Repartition<Bits, FloatTag> kStored;
+  constexpr std::int64_t kStoredLanes = hn::MaxLanes(kStored);
+  const auto without_sign = hn::Set(kStored, hwy::LimitsMax<Bits>());
+  const std::int64_t whole = x.columns / kStoredLanes * kStoredLanes;
+
+  auto stored_max = hn::Zero(kStored);
+  Ints widened_max = hn::Zero(kInts);
+  const auto widen_into_max = [&](const T* values, std::int64_t length) HWY_ATTR {
+    for_each_vector(length, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      widened_max = hn::Max(widened_max, magnitude_bits(load(values + i, count)));
+    });
+  };
+  for (std::int64_t row = 0; row < x.rows; ++row) {
+    const Bits* bits = x.row<Bits>(row);
+    for (std::int64_t i = 0; i < whole; i += kStoredLanes) {
+      prefetch_ahead(bits + i);
+      stored_max = hn::Max(stored_max, hn::LoadU(kStored, bits + i) & without_sign);
+    }
+    widen_into_max(x.row<T>(row) + whole, x.columns - whole);
+  }
+  T lanes[kStoredLanes];
+  hwy::CopyBytes<sizeof lanes>(&stored_max, lanes);
+  widen_into_max(lanes, kStoredLanes);
+  return largest_bits(widened_max);
+}
+
+std::uint32_t amax_bits(const Matrix& x) {
+  std::uint32_t bits = 0;
+  visit_float(x.dtype, [&]<typename T>(T) { bits = amax_bits_of<T>(x); });
+  return bits;
+}
+
+// Right wherever the quotient is finite.
+template <DType kFormat>
+HWY_INLINE Ints encode_finite(Floats values, Ints quotient_bits) {
+  const Ints largest = as_bits(splat(format_of(kFormat).largest));
+  const Ints codes = round_magnitudes<kFormat>(hn::Min(quotient_bits, largest));
+  return hn::OrAnd(codes, shift_in_zeros<24>(as_bits(values)), splat_bits(0x80));
+}
+
+template <DType kFormat>
+HWY_INLINE Ints mend_non_finite(Ints codes, Ints quotient_bits) {
+  constexpr FloatFormat kFields = format_of(kFormat);
+  constexpr bool kHasInfinity = kFields.infinity_code != kFields.nan_code;
+  const Ints nan = splat_bits(kFields.nan_code);
+  const Ints signed_infinity = (codes & splat_bits(0x80)) | splat_bits(kFields.infinity_code);
+  const Ints infinity_bits = splat_bits(kInfinityBits);
+  codes =
+      hn::IfThenElse(quotient_bits == infinity_bits, kHasInfinity ? signed_infinity : nan, codes);
+  return hn::IfThenElse((quotient_bits & splat_bits(kMagnitudeMask)) > infinity_bits, nan, codes);
+}
+
+HWY_INLINE void store_codes(Ints codes, std::uint8_t* to, std::int64_t count) {
+  const auto bytes = hn::U8FromU32(hn::BitCast(kWords, codes));
+  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(bytes, kBytes, to);
+  std::uint8_t lanes[kLanes];
+  hn::StoreU(bytes, kBytes, lanes);
+  std::memcpy(to, lanes, count);
+}
+
+// A true division: multiplying by the reciprocal gives other codes at ties.
+template <typename T, DType kFormat, bool kAllFinite>
+HWY_FLATTEN std::uint32_t encode_rows(const Matrix& x, float scale, const Matrix& codes) {
+  const Floats divisor = splat(scale);
+  Ints amax = hn::Zero(kInts);
+  for (std::int64_t row = 0; row < x.rows; ++row) {
+    const T* from = x.row<T>(row);
+    std::uint8_t* to = codes.row<std::uint8_t>(row);
+    for_each_vector(x.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      prefetch_ahead(from + i);
+      const Floats values = load(from + i, count);
+      const Ints magnitudes = magnitude_bits(values);
+      const Ints quotient_bits = as_bits(as_floats(magnitudes) / divisor);
+      amax = hn::Max(amax, magnitudes);
+      const Ints finite = encode_finite<kFormat>(values, quotient_bits);
+      store_codes(kAllFinite ? finite : mend_non_finite<kFormat>(finite, quotient_bits), to + i,
+                  count);
+    });
+  }
+  return largest_bits(amax);
+}
+
+// The amax tells whether any quotient was not finite. That is rare, so it gets a second pass.
+template <typename T, DType kFormat>
+std::uint32_t encode_as(const Matrix& x, float scale, const Matrix& codes) {
+  const std::uint32_t amax = encode_rows<T, kFormat, true>(x, scale, codes);
+  if (!std::isfinite(float_of(amax) / scale)) encode_rows<T, kFormat, false>(x, scale, codes);
+  return amax;
+}
+
+std::uint32_t encode(const Matrix& x, float scale, const Matrix& codes) {
+  std::uint32_t amax = 0;
+  visit_float(x.dtype, [&]<typename T>(T) {
+    amax = codes.dtype == DType::e4m3 ? encode_as<T, DType::e4m3>(x, scale, codes)
+                                      : encode_as<T, DType::e5m2>(x, scale, codes);
+  });
+  return amax;
+}
+
+template <typename Code, typename T>
+HWY_FLATTEN void decode_rows(const Matrix& codes, float scale, const Matrix& out) {
+  for (std::int64_t row = 0; row < codes.rows; ++row) {
+    const Code* from = codes.row<Code>(row);
+    T* to = out.row<T>(row);
+    for_each_vector(codes.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      store(load(from + i, count) * splat(scale), to + i, count);
+    });
+  }
+}
+
+void decode(const Matrix& codes, float scale, const Matrix& out) {
+  visit_fp8(codes.dtype, [&]<typename Code>(Code) {
+    visit_float(out.dtype, [&]<typename T>(T) { decode_rows<Code, T>(codes, scale, out); });
+  });
+}
+
+constexpr int kSquareSide = 16;
+
+// Each round of zipping rotates the index bits by one.
+HWY_INLINE void transpose_square(const std::uint8_t* from, std::int64_t from_stride,
+                                 std::uint8_t* to, std::int64_t to_stride) {
+  constexpr hn::Full128<std::uint8_t> kRow;
+  hn::Vec<decltype(kRow)> rows[2][kSquareSide];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSquareSide; ++i) {
+    rows[0][i] = hn::LoadU(kRow, from + i * from_stride);
+  }
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    const auto* before = rows[round % 2];
+    auto* after = rows[1 - round % 2];
+#pragma GCC unroll 8
+    for (int i = 0; i < kSquareSide / 2; ++i) {
+      after[2 * i] = hn::InterleaveLower(kRow, before[i], before[i + kSquareSide / 2]);
+      after[2 * i + 1] = hn::InterleaveUpper(kRow, before[i], before[i + kSquareSide / 2]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kSquareSide; ++i) {
+    hn::StoreU(rows[0][i], kRow, to + i * to_stride);
+  }
+}
+
+void transpose(const Matrix& codes, const Matrix& transposed) {
+  const std::int64_t whole_rows = codes.rows / kSquareSide * kSquareSide;
+  const std::int64_t whole_columns = codes.columns / kSquareSide * kSquareSide;
+  for (std::int64_t column = 0; column < whole_columns; column += kSquareSide) {
+    for (std::int64_t row = 0; row < whole_rows; row += kSquareSide) {
+      transpose_square(codes.row<std::uint8_t>(row) + column, codes.row_stride,
+                       transposed.row<std::uint8_t>(column) + row, transposed.row_stride);
+    }
+  }
+  for (std::int64_t row = 0; row < codes.rows; ++row) {
+    for (std::int64_t column = row < whole_rows ? whole_columns : 0; column < codes.columns;
+         ++column) {
+      transposed.row<std::uint8_t>(column)[row] = codes.row<std::uint8_t>(row)[column];
+    }
+  }
+}
+
+CastKernels target_cast_kernels() {
+  return {amax_bits, encode, decode, transpose};
+}
+
+}  // namespace amaxis::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace amaxis::cpu {
+
+HWY_EXPORT(target_cast_kernels);
+
+CastKernels cast_kernels(const Context& ctx) {
+  return AMAXIS_CPU_KERNEL(ctx, target_cast_kernels)();
+}
+
+}  // namespace amaxis::cpu
+#endif

@@ -1,0 +1,25 @@
+#pragma once
+
+// Runs validated jobs on the context's back end. The public functions and Linear share these.
+
+#include "amaxis/core/internal/check.h"
+#include "amaxis/fp8/internal/backend.h"
+
+namespace amaxis {
+
+/// A cast of `x` for one role of a layer, with no outputs set and nothing observed.
+QuantizeJob role_job(const Matrix& x, const ScalingState& state, Role role);
+
+inline Observation* pending_of(const ScalingState& state, Role role) {
+  return &state.record()->pending[static_cast<int>(role)];
+}
+
+void launch(Context& ctx, const QuantizeJob& job);
+
+/// Does nothing if the result is empty.
+void launch(Context& ctx, const MatmulJob& job);
+
+/// Whether a product runs on FP8 tensor cores. Refuses `native` where it cannot.
+bool choose_native(const Context& ctx, const Check& check, Strategy strategy, DType a, DType b);
+
+}  // namespace amaxis
