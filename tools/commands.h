@@ -28,6 +28,7 @@ int run_inspect(const InspectFlags& flags);
 struct CheckFlags {
   DeviceFlags device;
   std::vector<std::string> paths;
+  bool small = false;
 };
 int run_check(const CheckFlags& flags);
 
@@ -38,5 +39,7 @@ struct BenchFlags {
   bool small = false;
 };
 int run_bench(const BenchFlags& flags);
+
+int run_devices();
 
 }  // namespace amaxis::tools

@@ -21,4 +21,8 @@ std::unique_ptr<Context> open_device(const DeviceFlags& flags, std::FILE* stream
   return ctx;
 }
 
+bool is_real_gpu(const Context& ctx) {
+  return ctx.device().is_cuda() && ctx.describe().find("emulator") == std::string::npos;
+}
+
 }  // namespace amaxis::tools

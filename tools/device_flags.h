@@ -17,4 +17,7 @@ struct DeviceFlags {
 /// Opens the device and says on `stream` which device and kernels it is.
 std::unique_ptr<Context> open_device(const DeviceFlags& flags, std::FILE* stream = stdout);
 
+/// False on the CPU and under the emulator, which is far too slow for a GPU's sizes.
+bool is_real_gpu(const Context& ctx);
+
 }  // namespace amaxis::tools

@@ -105,6 +105,7 @@ int run(int argc, char** argv) {
   CLI::App& check_command = *app.add_subcommand("check", "Test this machine's kernels");
   add_device_flags(check_command, check.device);
   check_command.add_option("paths", check.paths, "Case files or folders (default: generated)");
+  check_command.add_flag("--small", check.small, "Leave out the generated sizes that fill a GPU");
 
   BenchFlags bench;
   CLI::App& bench_command = *app.add_subcommand("bench", "Time this machine's kernels");
@@ -112,6 +113,8 @@ int run(int argc, char** argv) {
   bench_command.add_option("names", bench.names, "Benchmarks (default: all)");
   bench_command.add_flag("--json", bench.json, "Print one JSON object a line");
   bench_command.add_flag("--small", bench.small, "Tiny sizes, only to see that they run");
+
+  CLI::App& devices_command = *app.add_subcommand("devices", "List the CPU targets and the GPUs");
 
   try {
     app.parse(argc, argv);
@@ -123,6 +126,7 @@ int run(int argc, char** argv) {
   if (inspect_command.parsed()) return run_inspect(inspect);
   if (check_command.parsed()) return run_check(check);
   if (bench_command.parsed()) return run_bench(bench);
+  if (devices_command.parsed()) return run_devices();
   fmt::print(stderr, "{}", app.help());
   return kBadUsage;
 }

@@ -1,0 +1,82 @@
+#include <fmt/format.h>
+
+#include "amaxis/core/error.h"
+#include "bench/benchmark.h"
+#include "commands.h"
+
+namespace amaxis::tools {
+namespace {
+
+std::vector<Benchmark> all_benchmarks() {
+  std::vector<Benchmark> all;
+  for (const auto family : {fp8_benchmarks}) {
+    const std::vector<Benchmark> benchmarks = family();
+    all.insert(all.end(), benchmarks.begin(), benchmarks.end());
+  }
+  return all;
+}
+
+Benchmark find_benchmark(const std::string& name) {
+  std::vector<std::string_view> names;
+  for (const Benchmark& benchmark : all_benchmarks()) {
+    if (benchmark.name == name) return benchmark;
+    names.push_back(benchmark.name);
+  }
+  throw Error(fmt::format("bench: expected one of {}, got '{}'", fmt::join(names, ", "), name));
+}
+
+void print_json(const Benchmark& benchmark, const Bench& bench) {
+  std::vector<std::string> sizes;
+  sizes.reserve(benchmark.dimensions.size());
+  for (const Dimension& dimension : benchmark.dimensions) {
+    sizes.push_back(fmt::format(R"("{}": {})", dimension.name, bench.size(dimension.name)));
+  }
+  const Measurement& result = bench.measurement();
+  fmt::print(R"({{"name": "{}", "median_ms": {:.6g}, "min_ms": {:.6g}, "device": "{}", )"
+             R"("sizes": {{{}}}, "bytes": {}, "flops": {}}})"
+             "\n",
+             benchmark.name, result.median_ms, result.min_ms, to_string(bench.ctx().device()),
+             fmt::join(sizes, ", "), result.work.bytes, result.work.flops);
+}
+
+void print_row(const Benchmark& benchmark, const Bench& bench) {
+  std::vector<std::string> sizes;
+  sizes.reserve(benchmark.dimensions.size());
+  for (const Dimension& dimension : benchmark.dimensions) {
+    sizes.push_back(fmt::format("{} {}", dimension.name, bench.size(dimension.name)));
+  }
+  const Measurement& result = bench.measurement();
+  const bool computes = result.work.flops > 0;
+  const auto amount = static_cast<double>(computes ? result.work.flops : result.work.bytes);
+  fmt::print("{:<28}{:>11.3f}{:>11.3f}{:>12.1f} {:<9}{}\n", benchmark.name, result.median_ms,
+             result.min_ms, amount / result.median_ms / 1e6, computes ? "GFLOP/s" : "GB/s",
+             fmt::join(sizes, ", "));
+}
+
+}  // namespace
+
+int run_bench(const BenchFlags& flags) {
+  std::vector<Benchmark> chosen = flags.names.empty() ? all_benchmarks() : std::vector<Benchmark>();
+  for (const std::string& name : flags.names) {
+    chosen.push_back(find_benchmark(name));
+  }
+
+  const std::unique_ptr<Context> ctx = open_device(flags.device, flags.json ? stderr : stdout);
+  if (!flags.json) {
+    fmt::print("{:<28}{:>11}{:>11}{:>12} {:<9}{}\n", "name", "median ms", "min ms", "rate", "",
+               "sizes");
+  }
+  // The emulator would need days for a GPU's sizes.
+  const bool small = flags.small || (ctx->device().is_cuda() && !is_real_gpu(*ctx));
+  for (const Benchmark& benchmark : chosen) {
+    if (benchmark.gpu_only && flags.names.empty() && !ctx->device().is_cuda()) continue;
+    Bench bench(*ctx, benchmark, small);
+    benchmark.run(bench);
+    (flags.json ? print_json : print_row)(benchmark, bench);
+    std::fflush(stdout);
+    ctx->release_cached_memory();
+  }
+  return 0;
+}
+
+}  // namespace amaxis::tools

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "amaxis/core/tensor.h"
+
+namespace amaxis::tools {
+
+/// One size of a benchmark's work, on each kind of run.
+struct Dimension {
+  std::string_view name;
+  std::int64_t cpu;
+  std::int64_t gpu;
+  std::int64_t small;
+};
+
+class Bench;
+
+struct Benchmark {
+  std::string_view name;
+  /// Makes its tensors, then calls `Bench::measure` once.
+  void (*run)(Bench&);
+  std::vector<Dimension> dimensions;
+  /// Runs on the CPU only when asked for by name.
+  bool gpu_only = false;
+};
+
+/// The least that one call must do.
+struct Work {
+  std::int64_t bytes = 0;  ///< read plus written
+  std::int64_t flops = 0;
+};
+
+struct Measurement {
+  double median_ms = 0;
+  double min_ms = 0;
+  Work work{};
+};
+
+/// What a benchmark is given: the device, its sizes, random data and a timer.
+class Bench {
+ public:
+  Bench(Context& ctx, const Benchmark& benchmark, bool small)
+      : ctx_(ctx), benchmark_(benchmark), small_(small) {}
+
+  Context& ctx() const { return ctx_; }
+  std::int64_t size(std::string_view dimension) const;
+
+  /// Normally distributed, because zeros run faster than real data.
+  Tensor random(DType dtype, const Shape& shape);
+
+  /// Warms up, then times `call`. On a GPU each sample is a batch of queued calls.
+  void measure(const Work& work, const std::function<void()>& call);
+  const Measurement& measurement() const { return measurement_; }
+
+ private:
+  Context& ctx_;
+  const Benchmark& benchmark_;
+  bool small_;
+  std::uint32_t seed_ = 0;
+  Measurement measurement_;
+};
+
+// Each family's file defines its list, and bench.cpp joins them.
+std::vector<Benchmark> fp8_benchmarks();
+
+}  // namespace amaxis::tools

@@ -1,0 +1,117 @@
+// Casts, products and the Linear layer, on BF16 tensors.
+
+#include "amaxis/core/copy.h"
+#include "amaxis/fp8/advance.h"
+#include "amaxis/fp8/quantize.h"
+#include "amaxis/fp8/scaled_mm.h"
+#include "amaxis/layers/linear.h"
+#include "amaxis/optim_hooks/step_hooks.h"
+#include "bench/benchmark.h"
+
+namespace amaxis::tools {
+namespace {
+
+enum class Layouts : std::uint8_t { plain, both };
+
+// E4M3 memory for a cast of `x`.
+struct Fp8Copy {
+  Fp8Copy(Context& ctx, const TensorView& x, Layouts layouts)
+      : codes(ctx, DType::e4m3, x.shape()), scale(ctx, DType::f32, {1}) {
+    if (layouts == Layouts::both) transposed = Tensor(ctx, DType::e4m3, {x.size(1), x.size(0)});
+  }
+  Fp8Output output() const { return {.codes = codes, .transposed = transposed, .scale = scale}; }
+  std::int64_t bytes() const { return codes.bytes() + transposed.bytes(); }
+
+  Tensor codes;
+  Tensor transposed;
+  Tensor scale;
+};
+
+Tensor random_matrix(Bench& bench, std::string_view rows, std::string_view columns) {
+  return bench.random(DType::bf16, {bench.size(rows), bench.size(columns)});
+}
+
+void time_copy(Bench& bench) {
+  const Tensor from = random_matrix(bench, "rows", "columns");
+  const Tensor to(bench.ctx(), from.dtype(), from.shape());
+  bench.measure({.bytes = 2 * from.bytes()}, [&] { copy(bench.ctx(), from, to); });
+}
+
+// Current scaling must read x twice: for its amax, then to cast it.
+template <Layouts kLayouts>
+void time_quantize_current(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const Tensor x = random_matrix(bench, "rows", "columns");
+  const Fp8Copy cast(ctx, x, kLayouts);
+  bench.measure({.bytes = 2 * x.bytes() + cast.bytes()},
+                [&] { quantize_current(ctx, x, cast.output()); });
+}
+
+template <Layouts kLayouts>
+void time_quantize_delayed(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const Tensor x = random_matrix(bench, "rows", "columns");
+  const Fp8Copy cast(ctx, x, kLayouts);
+  ScalingState state(ctx, {.scaling = Scaling::delayed});
+  const auto quantize = [&] { quantize_delayed(ctx, x, state, Role::input, cast.output()); };
+  quantize();
+  delayed_advance(ctx, ScalingGroup(ctx, {&state}));  // primes the role
+  bench.measure({.bytes = x.bytes() + cast.bytes()}, quantize);
+}
+
+Fp8Copy random_codes(Bench& bench, std::string_view rows, std::string_view columns) {
+  const Tensor x = random_matrix(bench, rows, columns);
+  Fp8Copy cast(bench.ctx(), x, Layouts::plain);
+  quantize_current(bench.ctx(), x, cast.output());
+  return cast;
+}
+
+void time_scaled_mm(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const Fp8Copy a = random_codes(bench, "m", "k");
+  const Fp8Copy b = random_codes(bench, "n", "k");
+  const Tensor c(ctx, DType::bf16, {bench.size("m"), bench.size("n")});
+  bench.measure({.flops = 2 * c.elements() * bench.size("k")}, [&] {
+    scaled_mm(ctx, {.codes = a.codes, .scale = a.scale},
+              {.codes = b.codes, .scale = b.scale, .transpose = true}, c);
+  });
+}
+
+// One step under delayed scaling: the casts of x, dy and the weight, and all three products.
+void time_linear(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const Tensor weight = random_matrix(bench, "out", "in");
+  const Tensor x = random_matrix(bench, "tokens", "in");
+  const Tensor dy = random_matrix(bench, "tokens", "out");
+  const Tensor y(ctx, DType::bf16, dy.shape());
+  const Tensor dx(ctx, DType::bf16, x.shape());
+  const Tensor dweight(ctx, DType::bf16, weight.shape());
+  Linear layer(ctx, Recipe({.scaling = Scaling::delayed}), "linear", weight);
+  StepHooks hooks(ctx, {&layer});
+  bench.measure({.flops = 6 * bench.size("tokens") * weight.elements()}, [&] {
+    layer.backward(ctx, layer.forward(ctx, x, y), dy, {.input = dx, .weight = dweight});
+    hooks.after_step(ctx);
+  });
+}
+
+}  // namespace
+
+std::vector<Benchmark> fp8_benchmarks() {
+  const std::vector<Dimension> cast{{"rows", 4096, 16384, 64}, {"columns", 4096, 8192, 128}};
+  const std::vector<Dimension> product{
+      {"m", 2048, 8192, 64}, {"n", 2048, 8192, 64}, {"k", 2048, 8192, 64}};
+  const std::vector<Dimension> layer{
+      {"tokens", 2048, 16384, 64}, {"in", 1024, 8192, 32}, {"out", 4096, 8192, 128}};
+  constexpr bool kGpuOnly = true;
+  return {
+      {"copy", time_copy, cast},
+      {"quantize_current", time_quantize_current<Layouts::plain>, cast},
+      {"quantize_current_transposed", time_quantize_current<Layouts::both>, cast, kGpuOnly},
+      {"quantize_delayed", time_quantize_delayed<Layouts::plain>, cast},
+      {"quantize_delayed_transposed", time_quantize_delayed<Layouts::both>, cast, kGpuOnly},
+      {"scaled_mm", time_scaled_mm, product},
+      {"linear", time_linear, layer},
+  };
+}
+
+}  // namespace amaxis::tools

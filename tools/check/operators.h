@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+namespace amaxis::tools {
+
+class Generator;
+class Trial;
+
+/// What `amaxis check` knows of one operator.
+struct Operator {
+  std::string_view name;  ///< a case's `op`
+  /// Computes the results through the public API.
+  void (*run)(Trial&);
+  /// Makes cases whose expected results come from the reference.
+  void (*generate)(Generator&);
+  /// Every case must pass in each mode, which `run` reads from the trial.
+  std::vector<std::string_view> modes{""};
+};
+
+// Each is defined in its family's file, and listed in check.cpp.
+Operator quantize_current_operator();
+Operator dequantize_operator();
+Operator delayed_scaling_operator();
+Operator scaled_mm_operator();
+Operator linear_operator();
+
+}  // namespace amaxis::tools
