@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "amaxis/core/copy.h"
+#include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/fail.h"
 #include "amaxis/fp8/internal/scaling_rule.h"
 
@@ -24,6 +25,21 @@ std::int64_t state_bytes(const LayerRecipe& recipe) {
 
 TensorView view_of(std::vector<std::byte>& bytes) {
   return {bytes.data(), DType::u8, Device::cpu(), {std::ssize(bytes)}};
+}
+
+ScalingSnapshot snapshot_of(const std::vector<std::byte>& bytes, const LayerRecipe& recipe) {
+  Record record{};
+  std::memcpy(&record, bytes.data(), sizeof record);
+
+  ScalingSnapshot snapshot = initial_snapshot(recipe);
+  snapshot.step = record.step;
+  std::memcpy(snapshot.history.data(), &bytes[sizeof record], bytes.size() - sizeof record);
+  std::memcpy(snapshot.pending.data(), record.pending, sizeof record.pending);
+  for (int role = 0; role < 3; ++role) {
+    snapshot.scales[role] = record.scales[role];
+    snapshot.primed[role] = record.primed[role] != 0;
+  }
+  return snapshot;
 }
 
 void check_amax(const char* field, float amax) {
@@ -69,25 +85,21 @@ void validate(const ScalingSnapshot& snapshot, const LayerRecipe& recipe) {
 }
 
 ScalingState::ScalingState(Context& ctx, const LayerRecipe& recipe)
-    : recipe_(recipe), memory_(ctx, DType::u8, {state_bytes(recipe)}) {
+    : recipe_(recipe), memory_(ctx, DType::u8, {state_bytes(recipe)}), home_(ctx.impl()) {
   write(ctx, initial_snapshot(recipe));
 }
 
 ScalingSnapshot ScalingState::read(Context& ctx) const {
   std::vector<std::byte> bytes(memory_.bytes());
   copy(ctx, memory_, view_of(bytes));
-  Record record{};
-  std::memcpy(&record, bytes.data(), sizeof record);
+  return snapshot_of(bytes, recipe_);
+}
 
-  ScalingSnapshot snapshot = initial_snapshot(recipe_);
-  snapshot.step = record.step;
-  std::memcpy(snapshot.history.data(), &bytes[sizeof record], bytes.size() - sizeof record);
-  std::memcpy(snapshot.pending.data(), record.pending, sizeof record.pending);
-  for (int role = 0; role < 3; ++role) {
-    snapshot.scales[role] = record.scales[role];
-    snapshot.primed[role] = record.primed[role] != 0;
-  }
-  return snapshot;
+void ScalingState::copy_from(Context& ctx, const ScalingState& other) {
+  std::vector<std::byte> bytes(other.memory_.bytes());
+  other.home_->runtime->copy(bytes.data(), other.memory_.data(), std::ssize(bytes));
+  other.home_->runtime->synchronize();
+  write(ctx, snapshot_of(bytes, other.recipe_));
 }
 
 void ScalingState::write(Context& ctx, const ScalingSnapshot& snapshot) {

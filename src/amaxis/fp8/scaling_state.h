@@ -40,6 +40,9 @@ class ScalingState {
   /// next casts cannot clip. Waits for the stream.
   void reset(Context& ctx, Role role);
 
+  /// Takes on the values of a state on any device. Waits for the streams of both.
+  void copy_from(Context& ctx, const ScalingState& other);
+
   /// For the library's own kernels; not part of the API.
   struct Record;
   Record* record() const { return memory_.data<Record>(); }
@@ -47,6 +50,7 @@ class ScalingState {
  private:
   LayerRecipe recipe_;
   Tensor memory_;
+  std::shared_ptr<Context::Impl> home_;  // the context that made it, to read it from elsewhere
 };
 
 /// Throws unless a state under `recipe` could hold `snapshot`.

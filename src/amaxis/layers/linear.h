@@ -23,14 +23,15 @@ class Linear final : public Layer {
     friend class Linear;
 
     Tensor x_;  // FP8 codes, or a plain copy under `scaling: none`
+    Tensor x_transposed_;
     Tensor x_scale_;
     Shape x_shape_;
     DType x_dtype_ = DType::f32;
-    bool x_transposed_ = false;
-    std::shared_ptr<const void> weight_version_;
+    std::shared_ptr<const std::int64_t> layer_version_;  // the layer's live counter
+    std::int64_t version_ = 0;                           // its value at the forward
   };
 
-  /// Each may be FP32 or have x's dtype. Those left out are not computed.
+  /// In any float types. Those left out are not computed.
   struct Gradients {
     Output input{};   ///< shaped as x
     Output weight{};  ///< [out, in]
@@ -45,14 +46,14 @@ class Linear final : public Layer {
   Linear& operator=(Linear&&) noexcept;
   ~Linear() override;
 
-  /// `x` is [..., in] and `y` is [..., out], in x's dtype or FP32. Any number of calls may be in
+  /// `x` is [..., in] and `y` is [..., out], in any float types. Any number of calls may be in
   /// flight within a step, and repeating one gives the same bytes and the same state.
   [[nodiscard]] Saved forward(Context& ctx, const TensorView& x, const Output& y);
 
   /// `forward` that saves and observes nothing.
   void evaluate(Context& ctx, const TensorView& x, const Output& y);
 
-  /// `dy` is shaped as y, in x's dtype or FP32. Must come before the step's `after_step`.
+  /// `dy` is shaped as y. Must come before the step's `after_step`.
   void backward(Context& ctx, const Saved& saved, const TensorView& dy, const Gradients& gradients);
 
   /// The master weights were changed outside an optimizer step: recast them at the next use.

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "amaxis/layers/internal/operand.h"
+
+namespace amaxis {
+
+/// A layer's weight as its products read it, cast once and kept until the master changes. The
+/// buffers keep their addresses from step to step.
+class WeightCache {
+ public:
+  WeightCache() = default;
+  WeightCache(Context& ctx, const Matrix& master, const LayerRecipe& recipe, bool transposed);
+
+  void rebind(const Matrix& master);
+  void mark_stale() { fresh_ = false; }
+
+  /// Casts now, unless the type to cast to is not known yet.
+  void refresh(Context& ctx, const ScalingState& state);
+
+  /// Casts first if stale. Without FP8 the weight takes the activations' type.
+  Operand get(Context& ctx, const ScalingState& state, DType activations);
+
+  /// What the last FP8 cast saw. It counts only once a training pass uses the weight.
+  const Observation* observation() const { return observation_.data<Observation>(); }
+
+ private:
+  Matrix master_;
+  CastBuffers cast_;
+  Tensor observation_;
+  bool fresh_ = false;
+};
+
+}  // namespace amaxis

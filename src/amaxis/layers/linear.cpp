@@ -1,0 +1,207 @@
+#include "amaxis/layers/linear.h"
+
+#include <utility>
+
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/layers/internal/linear_products.h"
+#include "amaxis/layers/internal/row_sums.h"
+
+namespace amaxis {
+namespace {
+
+// The borrowed master tensors, validated.
+struct Masters {
+  Masters(const Check& check, const TensorView& weight_view, const TensorView& bias_view)
+      : weight(weight_view),
+        bias(bias_view),
+        weight_rows(check.input("weight", weight).floating().rank(2).rows()) {
+    if (bias) bias_row = check.input("bias", bias).floating().shape({outputs()}).rows();
+  }
+
+  std::int64_t outputs() const { return weight_rows.rows; }
+  std::int64_t inputs() const { return weight_rows.columns; }
+
+  TensorView weight;
+  TensorView bias;
+  Matrix weight_rows;
+  Matrix bias_row;
+};
+
+// Names become keys of saved state and lines of reports.
+std::string checked_name(std::string name) {
+  constexpr std::size_t kMaxBytes = 1024;
+  if (name.empty() || name.size() > kMaxBytes) {
+    fail("Linear: name: expected 1 to {} bytes, got {}", kMaxBytes, name.size());
+  }
+  return name;
+}
+
+}  // namespace
+
+struct Linear::Impl {
+  Impl(Context& ctx, const Recipe& whole_recipe, std::string layer_name, const TensorView& weight,
+       const TensorView& bias)
+      : name(checked_name(std::move(layer_name))),
+        recipe(whole_recipe),
+        masters(Check(ctx, "Linear", name), weight, bias),
+        products(ctx, Check(ctx, "Linear", name), recipe.resolve(name), masters.weight_rows) {}
+
+  Check begin(const Context& ctx, std::string_view call) const {
+    const Check check(ctx, call, name);
+    if (ctx.device() != masters.weight.device()) {
+      check.refuse("ctx", "a context on the layer's device, " + to_string(masters.weight.device()),
+                   "one on " + to_string(ctx.device()));
+    }
+    return check;
+  }
+
+  std::optional<Result> result(const Check& check, std::string_view argument, const Output& output,
+                               const Shape& shape) const {
+    const Matrix matrix = check.output(argument, output.tensor).floating().shape(shape).rows();
+    check.apart(argument, output.tensor, "the weight", masters.weight);
+    check.apart(argument, output.tensor, "the bias", masters.bias);
+    return Result{matrix, output.accumulates};
+  }
+
+  CastBuffers forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
+    const Check check = begin(ctx, training ? "forward" : "evaluate");
+    const Matrix input = check.input("x", x).floating().last_axis(masters.inputs()).rows();
+    const Result output = *result(check, "y", y, x.shape().with(-1, masters.outputs()));
+    check.apart("y", y.tensor, "x", x);
+    return products.forward(ctx, input, masters.bias_row, output, training);
+  }
+
+  void check_saved(const Check& check, const Saved& saved) const {
+    if (!saved.layer_version_) check.refuse("saved", "the result of forward", "an empty one");
+    if (saved.layer_version_ != version) {
+      check.refuse("saved", "the result of this layer's forward", "another layer's");
+    }
+    if (saved.version_ != *version) {
+      check.refuse(
+          "saved: the weight was refreshed after this forward; run backward before after_step, "
+          "loading state or changing the weights");
+    }
+  }
+
+  std::string name;
+  Recipe recipe;
+  Masters masters;
+  LinearProducts products;
+  // Counts changes of the weight. Shared, so that a Saved also identifies its layer by it.
+  std::shared_ptr<std::int64_t> version = std::make_shared<std::int64_t>(0);
+};
+
+Linear::Linear(Context& ctx, const Recipe& recipe, std::string name, const TensorView& weight,
+               const TensorView& bias)
+    : impl_(std::make_unique<Impl>(ctx, recipe, std::move(name), weight, bias)) {}
+
+Linear::Linear(Linear&&) noexcept = default;
+Linear& Linear::operator=(Linear&&) noexcept = default;
+Linear::~Linear() = default;
+
+Linear::Saved Linear::forward(Context& ctx, const TensorView& x, const Output& y) {
+  CastBuffers cast = impl_->forward(ctx, x, y, /*training=*/true);
+  Saved saved;
+  saved.x_ = std::move(cast.values);
+  saved.x_transposed_ = std::move(cast.transposed);
+  saved.x_scale_ = std::move(cast.scale);
+  saved.x_shape_ = x.shape();
+  saved.x_dtype_ = x.dtype();
+  saved.layer_version_ = impl_->version;
+  saved.version_ = *impl_->version;
+  return saved;
+}
+
+void Linear::evaluate(Context& ctx, const TensorView& x, const Output& y) {
+  impl_->forward(ctx, x, y, /*training=*/false);
+}
+
+void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
+                      const Gradients& gradients) {
+  const Check check = impl_->begin(ctx, "backward");
+  const Masters& masters = impl_->masters;
+  impl_->check_saved(check, saved);
+  const Shape y_shape = saved.x_shape_.with(-1, masters.outputs());
+  const Matrix grad = check.input("dy", dy).floating().shape(y_shape).rows();
+  if (gradients.bias && !masters.bias) {
+    check.refuse("gradients.bias", "none, as the layer has no bias", "a tensor");
+  }
+
+  const auto wanted = [&](std::string_view argument, const Output& output, const Shape& shape) {
+    check.apart(argument, output.tensor, "dy", dy);
+    return output ? impl_->result(check, argument, output, shape) : std::nullopt;
+  };
+  const auto dx = wanted("gradients.input", gradients.input, saved.x_shape_);
+  const auto dw = wanted("gradients.weight", gradients.weight, masters.weight.shape());
+  const auto db = wanted("gradients.bias", gradients.bias, {masters.outputs()});
+  check.apart("gradients.weight", gradients.weight.tensor, "gradients.input",
+              gradients.input.tensor);
+  check.apart("gradients.bias", gradients.bias.tensor, "gradients.input", gradients.input.tensor);
+  check.apart("gradients.bias", gradients.bias.tensor, "gradients.weight", gradients.weight.tensor);
+
+  const Operand x(saved.x_, saved.x_transposed_, saved.x_scale_);
+  impl_->products.backward(ctx, x, saved.x_dtype_, grad, dx, dw);
+  if (db) sum_rows(ctx, grad, db->matrix, db->accumulate);
+}
+
+void Linear::weights_changed() {
+  impl_->products.weight_cache.mark_stale();
+  ++*impl_->version;
+}
+
+void Linear::weights_replaced(Context& ctx) {
+  impl_->begin(ctx, "weights_replaced");
+  impl_->products.state.reset(ctx, Role::weight);
+  weights_changed();
+}
+
+void Linear::refresh_weight(Context& ctx) {
+  impl_->begin(ctx, "refresh_weight");
+  weights_changed();
+  impl_->products.weight_cache.refresh(ctx, impl_->products.state);
+}
+
+void Linear::rebind(Context& ctx, const TensorView& weight, const TensorView& bias) {
+  const Check check(ctx, "rebind", impl_->name);
+  const Masters moved(check, weight, bias);
+  check.input("weight", weight).shape(impl_->masters.weight.shape());
+  if (impl_->masters.bias) check.input("bias", bias);
+  if (bias && !impl_->masters.bias) check.refuse("bias", "none, as before", "a tensor");
+
+  LinearProducts& products = impl_->products;
+  if (ctx.device() == products.state.device()) {
+    products.weight_cache.rebind(moved.weight_rows);
+  } else {
+    LinearProducts on_new_device(ctx, check, products.state.recipe(), moved.weight_rows);
+    on_new_device.state.copy_from(ctx, products.state);
+    products = std::move(on_new_device);
+    ++*impl_->version;
+  }
+  impl_->masters = moved;
+}
+
+const std::string& Linear::name() const {
+  return impl_->name;
+}
+
+const TensorView& Linear::weight() const {
+  return impl_->masters.weight;
+}
+
+const TensorView& Linear::bias() const {
+  return impl_->masters.bias;
+}
+
+const Recipe& Linear::recipe() const {
+  return impl_->recipe;
+}
+
+ScalingState& Linear::scaling() {
+  return impl_->products.state;
+}
+
+const ScalingState& Linear::scaling() const {
+  return impl_->products.state;
+}
+
+}  // namespace amaxis

@@ -1,0 +1,129 @@
+#include "amaxis/optim_hooks/step_hooks.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "amaxis/core/internal/check.h"
+#include "amaxis/fp8/advance.h"
+
+namespace amaxis {
+namespace {
+
+// A layer that is listed twice, as a shared one may be, counts once.
+std::vector<Linear*> distinct_linears(const Check& check, const std::vector<Layer*>& layers) {
+  std::vector<Linear*> linears;
+  std::map<std::string, Linear*> by_name;
+  for (Layer* layer : layers) {
+    if (layer == nullptr) check.refuse("layers", "layers", "a null pointer");
+    for (Linear* linear : layer->linears()) {
+      const auto [entry, is_new] = by_name.emplace(linear->name(), linear);
+      if (is_new) linears.push_back(linear);
+      if (entry->second != linear) {
+        check.refuse("layers", "a name of its own for each", "two named '" + linear->name() + "'");
+      }
+    }
+  }
+  return linears;
+}
+
+}  // namespace
+
+struct StepHooks::Impl {
+  // A layer that moved to another device has its state at a new address.
+  bool group_is_current(const Context& ctx) const {
+    const auto in_place = [&](const Linear* linear, const ScalingState::Record* record) {
+      return linear->scaling().device() == ctx.device() && linear->scaling().record() == record;
+    };
+    return group && std::equal(linears.begin(), linears.end(), records.begin(), in_place);
+  }
+
+  void make_group(Context& ctx, std::string_view call) {
+    std::vector<ScalingState*> states;
+    for (Linear* linear : linears) {
+      Check(ctx, call, linear->name()).input("weight", linear->weight());
+      states.push_back(&linear->scaling());
+    }
+    group = ScalingGroup(ctx, states);
+    records.clear();
+    for (const ScalingState* state : states) {
+      records.push_back(state->record());
+    }
+  }
+
+  std::vector<Linear*> linears;
+  std::vector<const ScalingState::Record*> records;
+  std::optional<ScalingGroup> group;
+};
+
+StepHooks::StepHooks(Context& ctx, const std::vector<Layer*>& layers)
+    : impl_(std::make_unique<Impl>()) {
+  impl_->linears = distinct_linears(Check(ctx, "StepHooks"), layers);
+  impl_->make_group(ctx, "StepHooks");
+}
+
+StepHooks::StepHooks(StepHooks&&) noexcept = default;
+StepHooks& StepHooks::operator=(StepHooks&&) noexcept = default;
+StepHooks::~StepHooks() = default;
+
+StepCheck StepHooks::before_step(Context& ctx, std::span<const TensorView> gradients,
+                                 const StepCheckOptions& options) {
+  return {ctx, gradients, options};
+}
+
+StepCheck StepHooks::before_step(Context& ctx, std::initializer_list<TensorView> gradients,
+                                 const StepCheckOptions& options) {
+  return before_step(ctx, std::span(gradients.begin(), gradients.size()), options);
+}
+
+void StepHooks::after_step(Context& ctx) {
+  if (!impl_->group_is_current(ctx)) impl_->make_group(ctx, "after_step");
+  delayed_advance(ctx, *impl_->group);
+  for (Linear* linear : impl_->linears) {
+    linear->refresh_weight(ctx);
+  }
+}
+
+std::vector<std::string> StepHooks::unmatched_overrides() const {
+  // The layers may come from several recipes.
+  std::vector<std::string> names;
+  for (const Linear* linear : impl_->linears) {
+    names.push_back(linear->name());
+  }
+  std::set<std::string> recipes_seen;
+  std::set<std::string> patterns;
+  for (const Linear* linear : impl_->linears) {
+    if (!recipes_seen.insert(linear->recipe().to_json()).second) continue;
+    for (std::string& pattern : linear->recipe().unmatched_overrides(names)) {
+      patterns.insert(std::move(pattern));
+    }
+  }
+  return {patterns.begin(), patterns.end()};
+}
+
+void StepHooks::save(Context& ctx, const std::filesystem::path& path) const {
+  TensorFile file;
+  save(ctx, file);
+  file.save(path);
+}
+
+void StepHooks::save(Context& ctx, TensorFile& file) const {
+  save_scaling_state(ctx, impl_->linears, file);
+}
+
+LoadReport StepHooks::load(Context& ctx, const std::filesystem::path& path,
+                           const LoadOptions& options) {
+  return load(ctx, TensorFile::load(path), options);
+}
+
+LoadReport StepHooks::load(Context& ctx, const TensorFile& file, const LoadOptions& options) {
+  return load(ctx, std::span(&file, 1), options);
+}
+
+LoadReport StepHooks::load(Context& ctx, std::span<const TensorFile> files,
+                           const LoadOptions& options) {
+  return load_scaling_state(ctx, impl_->linears, files, options);
+}
+
+}  // namespace amaxis
