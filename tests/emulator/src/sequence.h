@@ -16,7 +16,7 @@ class Sequence {
     } else if (order() == Order::kShuffled) {
       const uint64_t random = (seed + 1) * 0x9E3779B97F4A7C15;
       first_ = (random >> 40) % count;
-      step_ = ((random >> 16) & 0xFFFFFF) % count + 1;
+      step_ = ((random >> 16) & 0xFFFFFF) % count;
       while (std::gcd(step_, count) != 1) {
         ++step_;
       }
