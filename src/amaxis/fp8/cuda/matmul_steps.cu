@@ -1,0 +1,100 @@
+#include "amaxis/fp8/cuda/matmul_steps.h"
+
+#include "amaxis/core/cuda/elementwise.h"
+#include "amaxis/fp8/cuda/transposed_tile.h"
+
+namespace amaxis::cuda {
+namespace {
+
+constexpr int kPackWords = 2;
+using PackTiling = Tiling<4 * kPackWords>;
+
+// The tiles cover `packed`, in the orientation of `stored`, which reads as zero past its edges.
+template <bool Transposes>
+__global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
+    pack_kernel(Plane stored, Plane packed, PackTiling tiling) {
+  for (std::int64_t index = blockIdx.x; index < tiling.count; index += gridDim.x) {
+    const Corner tile = tiling.tile(index);
+    const Corner patch = PackTiling::own_patch(tile);
+    Patch<kPackWords> codes = {};
+    if (stored.remaining(patch.row, patch.column) > 0) {
+      codes = load_patch<kPackWords>(stored, patch.row, patch.column);
+    }
+    if constexpr (Transposes) {
+      __shared__ TransposedTile<kPackWords> transposer;
+      transposer.store(packed, tile, codes);
+    } else {
+      store_patch(packed, patch.row, patch.column, codes);
+    }
+  }
+}
+
+__device__ float scale_at(const MatmulOperand& operand, std::int64_t outer) {
+  if (operand.scale == nullptr) return 1.0f;
+  return operand.scale[operand.scale_per_outer ? outer : 0];
+}
+
+__global__ void copy_scales_kernel(MatmulOperand operand, Matrix scales) {
+  for_each_group<1>(scales, [&](std::int64_t /*row*/, std::int64_t outer) {
+    scales.row<float>(0)[outer] = scale_at(operand, outer);
+  });
+}
+
+__global__ void factors_kernel(MatmulJob job, float* alpha, float* beta) {
+  *alpha = *job.a.scale * *job.b.scale;
+  *beta = job.accumulate ? 1.0f : 0.0f;
+}
+
+__device__ float bias_at(const Matrix& bias, std::int64_t column) {
+  if (bias.dtype == DType::f16) return to_float(bias.row<const __half>(0)[column]);
+  if (bias.dtype == DType::bf16) return to_float(bias.row<const __nv_bfloat16>(0)[column]);
+  return bias.row<const float>(0)[column];
+}
+
+// The smaller scale goes first, as on the CPU, so that no step leaves FP32's range needlessly.
+__device__ float scaled(float sum, float first, float second) {
+  return first < second ? __fmul_rn(sum * first, second) : __fmul_rn(sum * second, first);
+}
+
+template <class T, int Width>
+__global__ void finish_kernel(MatmulJob job, Matrix sums) {
+  for_each_group<Width>(job.c, [&](std::int64_t row, std::int64_t column) {
+    float values[Width] = {};
+    if (sums.data != nullptr) load_floats(sums.row<const float>(row) + column, values);
+    const float row_scale = scale_at(job.a, row);
+#pragma unroll
+    for (int i = 0; i < Width; ++i) {
+      values[i] = scaled(values[i], row_scale, scale_at(job.b, column + i));
+      if (job.bias.data != nullptr) values[i] += bias_at(job.bias, column + i);
+    }
+    write_group(job.c.row<T>(row) + column, values, job.accumulate);
+  });
+}
+
+}  // namespace
+
+void pack_codes(Context& ctx, const MatmulOperand& operand, const Matrix& packed) {
+  const PackTiling tiling = operand.k_major ? PackTiling(packed.rows, packed.columns)
+                                            : PackTiling(packed.columns, packed.rows);
+  launch(ctx, "fp8_pack", operand.k_major ? pack_kernel<false> : pack_kernel<true>,
+         tiling.launch_shape(ctx), plane_of(operand.stored), plane_of(packed), tiling);
+}
+
+void copy_scales(Context& ctx, const MatmulOperand& operand, float* scales, std::int64_t count) {
+  const Matrix target = {scales, DType::f32, 1, count, count};
+  launch(ctx, "matmul_scales", copy_scales_kernel, elementwise_shape(ctx, count), operand, target);
+}
+
+void write_factors(Context& ctx, const MatmulJob& job, float* alpha, float* beta) {
+  launch(ctx, "matmul_factors", factors_kernel, {.grid = 1, .block = 1}, job, alpha, beta);
+}
+
+void finish_product(Context& ctx, const MatmulJob& job, const Matrix& sums) {
+  const bool grouped = has_whole_groups(job.c) && has_whole_groups(sums);
+  with_float_type(job.c.dtype, [&]<class T>(T) {
+    launch(ctx, "matmul_finish", grouped ? finish_kernel<T, kGroupWidth> : finish_kernel<T, 1>,
+           elementwise_shape(ctx, job.c.elements() / (grouped ? kGroupWidth : 1)), job, sums);
+  });
+}
+
+}  // namespace amaxis::cuda
