@@ -25,6 +25,8 @@ add_test(NAME cpu COMMAND amaxis-tests --gtest_filter=-*/cuda:Cuda*
 add_test(NAME gpu COMMAND amaxis-tests --gtest_filter=*/cuda:Cuda*
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU")
+add_test(NAME check-and-bench COMMAND
+  bash ${CMAKE_CURRENT_SOURCE_DIR}/tools/check_and_bench_test.sh $<TARGET_FILE:amaxis-command>)
 
 if(AMAXIS_WITH_CUDA)
   add_subdirectory(emulator)

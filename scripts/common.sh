@@ -1,0 +1,136 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: installing packages, finding CUDA, and building.
+# Everything here prints to standard error, which leaves standard output to the program.
+
+root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+build=$root/build
+venv=$build/venv
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+die() { say "error: $*"; exit 1; }
+
+# Each group's Debian packages, with a way to tell whether the machine has each from any source.
+list_packages() {
+  awk -v groups=" $* " 'index(groups, " " $1 " ") { print $2, $3, $4 }' <<'LIST'
+build     g++                   command  c++
+build     cmake                 command  cmake
+build     ninja-build           command  ninja
+build     libcli11-dev          header   CLI/CLI.hpp
+build     libeigen3-dev         header   eigen3/Eigen/Core
+build     libfmt-dev            header   fmt/core.h
+build     libhwy-dev            header   hwy/highway.h
+build     libxxhash-dev         header   xxhash.h
+build     nlohmann-json3-dev    header   nlohmann/json.hpp
+test      libgtest-dev          header   gtest/gtest.h
+emulator  libboost-context-dev  library  libboost_context.so
+python    python3-venv          python   ensurepip
+lint      clang-format-19       command  clang-format-19
+lint      clang-tidy-19         command  clang-tidy-19
+lint      shellcheck            command  shellcheck
+pack      patchelf              command  patchelf
+LIST
+}
+
+is_present() {
+  local kind=$1 name=$2
+  case $kind in
+    command) command -v "$name" ;;
+    header) printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$name" | c++ -x c++ -E - ;;
+    library) [[ $(c++ -print-file-name="$name") == /* ]] ;;
+    python) python3 -c "import $name" ;;
+  esac >/dev/null 2>&1
+}
+
+# need GROUP...: installs the groups' missing packages on Debian and Ubuntu, and names them elsewhere.
+need() {
+  local package kind name missing=() as_root=()
+  while read -r package kind name; do
+    is_present "$kind" "$name" || missing+=("$package")
+  done < <(list_packages "$@")
+  ((${#missing[@]} > 0)) || return 0
+
+  if ! command -v apt-get >/dev/null; then
+    say "not found, by their Debian names: ${missing[*]}"
+    say "install them with this system's package manager; trying to go on without"
+    return 0
+  fi
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "run as root: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "installing missing packages: ${missing[*]}"
+  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  # One broken source fails the update, although the packages may come from another.
+  "${apt[@]}" update >&2 || say "apt-get update failed; using the package lists as they are"
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null ||
+    die "could not install ${missing[*]}"
+}
+
+# Makes the Python environment that holds pip and the Python linters.
+need_venv() {
+  [[ -x $venv/bin/pip ]] && return
+  need python
+  python3 -m venv "$venv"
+}
+
+# Succeeds if there is a CUDA toolkit that can build amaxis, and points CUDACXX at it.
+find_toolkit() {
+  local nvcc major
+  nvcc=$(command -v "${CUDACXX:-nvcc}" || command -v /usr/local/cuda/bin/nvcc) || return 1
+  major=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
+  if ((${major:-0} < 12)); then
+    say "building without CUDA: $nvcc is older than CUDA 12"
+    return 1
+  fi
+  export CUDACXX=$nvcc
+}
+
+# This machine's GPUs as a value for AMAXIS_CUDA_ARCHITECTURES. Empty if none is supported.
+gpu_architectures() {
+  { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
+    tr -d . | sort -u | awk '
+      !/^[0-9]+$/ || $1 < 80 { next }
+      $1 < 90 { print $1 "-real" }
+      $1 == 90 { print "90a-real" }
+      $1 > 90 { print "90-virtual" }' | sort -u | paste -sd ';'
+}
+
+cached_setting() { sed -n "s/^$1:[A-Z]*=//p" "$build/CMakeCache.txt" 2>/dev/null || true; }
+
+# Whether build/ is set up for the tests. A folder copied from another checkout is not.
+has_test_configuration() {
+  [[ -f $build/CTestTestfile.cmake && $(cached_setting AMAXIS_TESTS) == ON &&
+    $(cached_setting CMAKE_HOME_DIRECTORY) -ef $root ]]
+}
+
+# Scripts that are started together take turns in build/.
+with_build_lock() {
+  mkdir -p "$build"
+  flock "$build/.lock" "$@"
+}
+
+# configure [CMAKE_OPTION...]: silent unless it fails.
+configure() {
+  local options=("$@") output
+  [[ $(cached_setting CMAKE_HOME_DIRECTORY) -ef $root ]] || options+=(--fresh -G Ninja)
+  output=$(with_build_lock cmake -S "$root" -B "$build" "${options[@]}" 2>&1) && return
+  printf '%s\n' "$output" >&2
+  die "CMake could not configure $build"
+}
+
+# configure_for_tests [CMAKE_OPTION...]: everything, for all GPUs if there is a toolkit.
+configure_for_tests() {
+  local cuda=OFF groups=(build test)
+  if find_toolkit; then
+    cuda=ON
+    groups+=(emulator)
+  fi
+  need "${groups[@]}"
+  configure -DAMAXIS_TESTS=ON -DAMAXIS_CUDA=$cuda -UAMAXIS_CUDA_ARCHITECTURES "$@"
+}
+
+# build_targets TARGET...
+build_targets() {
+  with_build_lock cmake --build "$build" --target "$@" \
+    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" >&2
+}
