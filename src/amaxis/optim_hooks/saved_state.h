@@ -26,10 +26,11 @@ struct LoadReport {
   std::vector<std::string> unknown;  ///< in a file but not in the model
 };
 
-/// Adds the layers' scaling state to `file`, which may hold a loop's own tensors too.
+/// Adds the layers' scaling state to `file`, which may hold a loop's own tensors and other layers'
+/// state too. Waits for the stream.
 void save_scaling_state(Context& ctx, std::span<Linear* const> layers, TensorFile& file);
 
-/// Verifies and returns the scaling state in `file`.
+/// Verifies and returns the scaling state in `file`, in the order it was saved.
 std::vector<SavedLayer> read_scaling_state(const TensorFile& file);
 
 /// All or nothing. The layers may be spread over several files. See docs/saved_state.md.

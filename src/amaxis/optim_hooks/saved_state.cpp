@@ -1,0 +1,109 @@
+#include "amaxis/optim_hooks/saved_state.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/json.h"
+#include "amaxis/optim_hooks/internal/adapt_snapshot.h"
+#include "amaxis/optim_hooks/internal/state_format.h"
+
+namespace amaxis {
+namespace {
+
+struct FoundLayer {
+  SavedLayer saved;
+  const TensorFile* file;
+};
+
+void check_layers(const Context& ctx, std::string_view call, std::span<Linear* const> layers) {
+  std::set<std::string_view> names;
+  for (const Linear* layer : layers) {
+    if (layer == nullptr) Check(ctx, call).refuse("layers", "a layer", "a null pointer");
+    const Check check(ctx, call, layer->name());
+    if (!names.insert(layer->name()).second) check.refuse("two layers have this name");
+    const Device device = layer->scaling().device();
+    if (device != ctx.device()) check.refuse("ctx", to_string(device), to_string(ctx.device()));
+  }
+}
+
+std::map<std::string, FoundLayer> read_files(std::span<const TensorFile> files) {
+  std::map<std::string, FoundLayer> found;
+  for (const TensorFile& file : files) {
+    for (const SavedLayer& saved : read_scaling_state(file)) {
+      const auto [earlier, is_new] = found.emplace(saved.name, FoundLayer{saved, &file});
+      if (is_new) continue;
+      fail("layer '{}' is in two files: {} and {}", printable(saved.name),
+           origin_of(*earlier->second.file), origin_of(file));
+    }
+  }
+  return found;
+}
+
+std::string first_few(const std::vector<std::string>& names) {
+  constexpr std::size_t kShown = 8;
+  std::string list;
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) {
+    list += fmt::format("{}'{}'", i == 0 ? "" : ", ", printable(names[i]));
+  }
+  return names.size() > kShown ? fmt::format("{} and {} more", list, names.size() - kShown) : list;
+}
+
+[[noreturn]] void refuse_mismatch(std::span<const TensorFile> files, const LoadReport& report) {
+  std::string message;
+  for (const TensorFile& file : files) {
+    message.append(message.empty() ? "" : ", ").append(origin_of(file));
+  }
+  message += ": the saved layers are not the model's";
+  if (!report.missing.empty()) message += "; missing: " + first_few(report.missing);
+  if (!report.unknown.empty()) message += "; unknown: " + first_few(report.unknown);
+  fail("{}; a partial load would take the rest", message);
+}
+
+}  // namespace
+
+void save_scaling_state(Context& ctx, std::span<Linear* const> layers, TensorFile& file) {
+  check_layers(ctx, "save_scaling_state", layers);
+  std::vector<SavedLayer> saved;
+  saved.reserve(layers.size());
+  for (const Linear* layer : layers) {
+    saved.push_back({layer->name(), layer->scaling().recipe(), layer->scaling().read(ctx)});
+  }
+  write_scaling_state(saved, file);
+}
+
+LoadReport load_scaling_state(Context& ctx, std::span<Linear* const> layers,
+                              std::span<const TensorFile> files, const LoadOptions& options) {
+  check_layers(ctx, "load_scaling_state", layers);
+  if (files.empty()) Check(ctx, "load_scaling_state").refuse("files", "one or more", "none");
+  std::map<std::string, FoundLayer> found = read_files(files);
+
+  // Whatever can be refused comes before the first write.
+  LoadReport report;
+  std::vector<std::pair<Linear*, ScalingSnapshot>> writes;
+  for (Linear* layer : layers) {
+    if (const auto entry = found.extract(layer->name())) {
+      const SavedLayer& saved = entry.mapped().saved;
+      const LayerRecipe& recipe = layer->scaling().recipe();
+      writes.emplace_back(layer, adapt_snapshot(saved.state, saved.recipe, recipe));
+      validate(writes.back().second, recipe);
+    } else {
+      report.missing.push_back(layer->name());
+    }
+  }
+  for (const auto& [name, unused] : found)
+    report.unknown.push_back(name);
+  const bool complete = report.missing.empty() && report.unknown.empty();
+  if (!complete && !options.partial) refuse_mismatch(files, report);
+
+  for (const auto& [layer, snapshot] : writes) {
+    layer->scaling().write(ctx, snapshot);
+    layer->weights_changed();
+  }
+  return report;
+}
+
+}  // namespace amaxis
