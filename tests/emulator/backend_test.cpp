@@ -1,6 +1,7 @@
 // What the CUDA back end asks of the runtime and of cuBLASLt, which only the emulator can count.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <string>
 #include <vector>
 
@@ -102,6 +103,15 @@ TEST_F(EmulatedBackend, AContextFreesItsMemoryAndLeavesAnAdoptedStream) {
   }
   EXPECT_EQ(counters().live_allocations, live);
   EXPECT_EQ(cudaStreamDestroy(stream), cudaSuccess);
+}
+
+TEST_F(EmulatedBackend, RecycledMemoryIsNanAndReleasedMemoryIsRefused) {
+  Context ctx(Device::cuda());
+  const TensorView released = Tensor::zeros(ctx, DType::f32, {4});
+  EXPECT_THROW(to_floats(ctx, released), Error);
+  const Tensor recycled(ctx, DType::f32, {4});
+  ASSERT_EQ(recycled.data(), released.data());
+  EXPECT_TRUE(std::isnan(to_floats(ctx, recycled)[0]));
 }
 
 TEST_F(EmulatedBackend, RefusesMissingAndOldCards) {

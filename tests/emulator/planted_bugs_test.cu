@@ -90,6 +90,11 @@ TEST_F(PlantedBugs, MisalignedVectorFaults) {
   EXPECT_EQ(run(misaligned_vector), cudaErrorMisalignedAddress);
 }
 
+TEST_F(PlantedBugs, HostCodeCannotTouchDeviceMemory) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_DEATH(*static_cast<volatile float*>(out_) = 1, "");
+}
+
 #if defined(__SANITIZE_THREAD__)
 
 // A shuffle makes the lanes meet but does not order their memory accesses.
@@ -148,7 +153,7 @@ __global__ void overruns_static_shared(float* out) {
 
 TEST_F(PlantedBugs, AddressSanitizerSeesOverruns) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_DEATH(run(overruns_global), "heap-buffer-overflow");
+  EXPECT_DEATH(run(overruns_global), "use-after-poison");
   EXPECT_DEATH(run(overruns_static_shared), "global-buffer-overflow");
   EXPECT_DEATH(run(overruns_dynamic_shared, 1, kThreads * sizeof(float)), "use-after-poison");
 }

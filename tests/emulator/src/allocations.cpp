@@ -8,10 +8,12 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <new>
 
 #include "device.h"
 #include "emulator/kernel_launch.h"
 #include "emulator/thread.h"
+#include "sanitizers.h"
 
 namespace amaxis::emulator {
 namespace {
@@ -21,6 +23,7 @@ constexpr size_t kDeviceBytes = size_t{4} << 30;
 
 struct Allocation {
   size_t bytes;
+  size_t usable_bytes;
   Space space;
 };
 
@@ -32,15 +35,51 @@ std::map<uintptr_t, Allocation>& allocations() {
 
 size_t used_bytes = 0;
 
+// All device memory is one mapping, so that one call opens or closes it; huge pages keep that fast.
+char* arena() {
+  static void* const memory = [] {
+    void* mapped =
+        mmap(nullptr, kDeviceBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    madvise(mapped, kDeviceBytes, MADV_HUGEPAGE);
+    return mapped;
+  }();
+  return static_cast<char*>(memory);
+}
+
+// With a gap after it, where AddressSanitizer sees an overrun.
+size_t footprint_of(size_t bytes) {
+  return (bytes / kAlignment + 2) * kAlignment;
+}
+
+// The first gap that fits, or null.
+void* find_device_room(size_t bytes) {
+  size_t offset = 0;
+  for (const auto& [address, allocation] : allocations()) {
+    if (allocation.space != Space::kDevice) continue;
+    const size_t start = address - reinterpret_cast<uintptr_t>(arena());
+    if (start - offset >= footprint_of(bytes)) break;
+    offset = start + footprint_of(allocation.bytes);
+  }
+  return footprint_of(bytes) <= kDeviceBytes - offset ? arena() + offset : nullptr;
+}
+
+void* find_pinned_room(size_t bytes) {
+  void* address = nullptr;
+  if (posix_memalign(&address, kAlignment, bytes) != 0) return nullptr;
+  return std::memset(address, kPoisonByte, bytes);
+}
+
 cudaError_t allocate(void** address, size_t bytes, Space space) {
   const auto lock = lock_device();
   *address = nullptr;
   if (bytes == 0) return cudaSuccess;
-  if (bytes > kDeviceBytes - used_bytes || posix_memalign(address, kAlignment, bytes) != 0) {
-    return refuse(cudaErrorMemoryAllocation, nullptr);
+  if (bytes <= kDeviceBytes - used_bytes) {
+    *address = space == Space::kDevice ? find_device_room(bytes) : find_pinned_room(bytes);
   }
-  std::memset(*address, kPoisonByte, bytes);
-  allocations()[reinterpret_cast<uintptr_t>(*address)] = {bytes, space};
+  if (*address == nullptr) return refuse(cudaErrorMemoryAllocation, nullptr);
+  allocations()[reinterpret_cast<uintptr_t>(*address)] = {bytes, bytes, space};
+  if (space == Space::kDevice) set_usable_bytes(*address, bytes);
   used_bytes += bytes;
   ++mutable_counters().allocations;
   ++mutable_counters().live_allocations;
@@ -55,10 +94,14 @@ cudaError_t deallocate(void* address, Space space) {
     return refuse(cudaErrorInvalidValue, "freeing an address that was not allocated this way");
   }
   cudaDeviceSynchronize();  // as the real calls do
+  if (space == Space::kDevice) {
+    set_usable_bytes(address, 0);
+  } else {
+    std::free(address);
+  }
   used_bytes -= found->second.bytes;
   --mutable_counters().live_allocations;
   allocations().erase(found);
-  std::free(address);
   return cudaSuccess;
 }
 
@@ -70,14 +113,36 @@ bool is_mapped(char* address) {
 
 }  // namespace
 
+DeviceAccess::DeviceAccess() {
+  mprotect(arena(), kDeviceBytes, PROT_READ | PROT_WRITE);
+}
+
+DeviceAccess::~DeviceAccess() {
+  mprotect(arena(), kDeviceBytes, PROT_NONE);
+}
+
+void set_usable_bytes(void* allocation, size_t bytes) {
+  const auto lock = lock_device();
+  Allocation& entry = allocations().at(reinterpret_cast<uintptr_t>(allocation));
+  entry.usable_bytes = bytes;
+  forbid_access(allocation, footprint_of(entry.bytes));
+  if (bytes == 0) return;
+  allow_access(allocation, bytes);
+  const DeviceAccess access;
+  std::memset(allocation, kPoisonByte, bytes);
+}
+
 // Takes no lock, because kernels call it, and their launch holds one.
 Space space_of(const void* address, size_t bytes) {
   const auto start = reinterpret_cast<uintptr_t>(address);
   auto found = allocations().upper_bound(start);
   if (found == allocations().begin()) return Space::kPageable;
   const auto& [base, allocation] = *--found;
-  if (start - base > allocation.bytes) return Space::kPageable;
-  return bytes <= allocation.bytes - (start - base) ? allocation.space : Space::kOverrun;
+  const size_t offset = start - base;
+  if (offset > allocation.bytes) return Space::kPageable;
+  const size_t usable = allocation.usable_bytes;
+  const bool fits = usable > 0 && offset <= usable && bytes <= usable - offset;
+  return fits ? allocation.space : Space::kOverrun;
 }
 
 bool is_device_visible(const void* address, size_t bytes) {

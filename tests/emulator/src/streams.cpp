@@ -129,6 +129,7 @@ cudaError_t run_on_stream(cudaStream_t stream, Callback work) {
   const auto lock = lock_device();
   if (const cudaError_t error = check_stream(stream)) return error;
   ++queues().position;
+  const DeviceAccess access;
   work();
   return cudaSuccess;
 }

@@ -70,6 +70,10 @@ class CudaRuntime final : public Runtime {
   // cudaFree waits for the device, and finds it from the address.
   void deallocate(void* data) noexcept override { cudaFree(data); }
 
+  void note_lent(void* block, std::int64_t bytes) noexcept override {
+    hw::note_usable_bytes(block, bytes);
+  }
+
   std::int64_t free_memory() const override {
     const DeviceGuard guard(index_);
     size_t free = 0;

@@ -44,6 +44,7 @@ void* Pool::allocate(std::int64_t bytes) {
     fail("Allocator::allocate: expected memory aligned to {} bytes, got address {}", alignment,
          data);
   }
+  if (!user_allocator_) runtime_.note_lent(data, bytes);
   bytes_in_use_ += bytes;
   peak_bytes_in_use_ = std::max(peak_bytes_in_use_, bytes_in_use_);
   return data;
@@ -75,6 +76,7 @@ void Pool::deallocate(void* data, std::int64_t bytes) noexcept {
   if (user_allocator_) {
     user_allocator_->deallocate(data, bytes);
   } else {
+    runtime_.note_lent(data, 0);
     classes_.find(block_size(bytes))->second.free_blocks.push_back(data);
   }
 }

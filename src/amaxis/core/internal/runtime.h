@@ -29,6 +29,8 @@ class Runtime {
   virtual void* allocate(std::int64_t bytes) = 0;
   /// Safe while queued work still uses the memory.
   virtual void deallocate(void* data) noexcept = 0;
+  /// The pool lent out the first `bytes` of a block, or took it back (0). For memory checkers.
+  virtual void note_lent(void* /*block*/, std::int64_t /*bytes*/) noexcept {}
   virtual std::int64_t free_memory() const = 0;
   virtual std::unique_ptr<HostBuffer> make_host_buffer(std::int64_t bytes) = 0;
 

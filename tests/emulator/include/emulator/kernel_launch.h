@@ -48,6 +48,9 @@ cudaError_t enqueue(cudaStream_t stream, const Work& work) {
   return refusal != cudaSuccess ? refusal : outcome;
 }
 
+// Fills the first `bytes` of a device allocation with NaN, and puts the rest out of bounds.
+void set_usable_bytes(void* allocation, size_t bytes);
+
 // Whether a pointer argument is neither null nor visible to the device.
 bool is_host_pointer(const void* argument);
 

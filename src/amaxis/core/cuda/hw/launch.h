@@ -14,4 +14,8 @@ cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shar
                           shared_bytes, stream);
 }
 
+// Only the first `bytes` of an allocation may be used from now on, and their contents are stale.
+// A GPU has no use for this; the emulator checks it.
+inline void note_usable_bytes(void* /*allocation*/, size_t /*bytes*/) {}
+
 }  // namespace amaxis::cuda::hw

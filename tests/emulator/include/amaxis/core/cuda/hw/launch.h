@@ -42,4 +42,8 @@ cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shar
   });
 }
 
+inline void note_usable_bytes(void* allocation, size_t bytes) {
+  emulator::set_usable_bytes(allocation, bytes);
+}
+
 }  // namespace amaxis::cuda::hw
