@@ -2,8 +2,17 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
+# The text that `amaxis train` learns when it is given none.
+file(GLOB builtin_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/*.md
+  ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/src/amaxis/*/*.h)
+set(builtin_source ${PROJECT_BINARY_DIR}/generated/builtin_text.cpp)
+add_custom_command(OUTPUT ${builtin_source}
+  COMMAND ${CMAKE_COMMAND} "-DINPUTS=${builtin_files}" -DOUTPUT=${builtin_source}
+    -P ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
+  DEPENDS ${builtin_files} ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake VERBATIM)
+
 file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS *.cpp)
-amaxis_add_objects(amaxis_tool_objects ${tool_sources})
+amaxis_add_objects(amaxis_tool_objects ${tool_sources} ${builtin_source})
 target_include_directories(amaxis_tool_objects PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(amaxis_tool_objects PRIVATE AMAXIS_VERSION="${PROJECT_VERSION}")
 # The tools only drive the library, so a quick build matters more than their own speed.

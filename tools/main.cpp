@@ -80,6 +80,7 @@ void add_train_flags(CLI::App& command, TrainFlags& flags) {
   add_number(command, "--stop-after", flags.stop_after, "Stop at step N of the schedule");
   add_file(command, "--resume", flags.resume, "Go on from this checkpoint");
   add_file(command, "--log", flags.log, "Write each step's loss as JSON Lines");
+  add_number(command, "--sample", flags.sample, "Bytes to generate at the end", 0, 100'000);
 }
 
 int run(int argc, char** argv) {

@@ -30,6 +30,7 @@ struct TrainFlags {
   std::int64_t stop_after = 0;
   std::string resume;
   std::string log;
+  std::int64_t sample = 160;
 };
 
 }  // namespace amaxis::tools

@@ -62,6 +62,9 @@ TensorView::TensorView(void* data, DType dtype, Device device, const Shape& shap
     fail("tensor of shape {}: expected {} strides of 0 or more, got {}", to_string(shape),
          shape.rank(), to_string(strides));
   }
+  for (int axis = 0; axis < rank(); ++axis) {
+    Shape{shape[axis], strides[axis]}.elements();  // refuses offsets that overflow
+  }
   if (shape.elements() > 0 && data == nullptr) {
     fail("tensor of shape {}: the data pointer is null", to_string(shape));
   }

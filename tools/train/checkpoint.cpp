@@ -1,0 +1,73 @@
+#include "train/checkpoint.h"
+
+#include <fmt/format.h>
+
+#include "amaxis/core/error.h"
+#include "printable.h"
+
+namespace amaxis::tools {
+namespace {
+
+constexpr const char* kVersionKey = "train.format_version";
+constexpr const char* kVersion = "1";
+
+struct Setting {
+  std::string flag;
+  std::string value;
+  bool shapes_the_model = false;
+
+  std::string key() const { return "train." + flag; }
+};
+
+std::vector<Setting> settings_of(const TrainFlags& flags, const Corpus& corpus) {
+  return {{"blocks", fmt::format("{}", fmt::join(flags.model.blocks, ",")), true},
+          {"width", fmt::to_string(flags.model.width), true},
+          {"heads", fmt::to_string(flags.model.heads), true},
+          {"batch", fmt::to_string(flags.batch)},
+          {"length", fmt::to_string(flags.length)},
+          {"accumulate", fmt::to_string(flags.accumulate)},
+          {"steps", fmt::to_string(flags.steps)},
+          {"lr", fmt::to_string(flags.learning_rate)},
+          {"seed", fmt::to_string(flags.seed)},
+          {"data", corpus.fingerprint()}};
+}
+
+const std::string& metadata_at(const TensorFile& file, const std::string& key) {
+  const auto entry = file.metadata().find(key);
+  if (entry == file.metadata().end()) {
+    throw Error(fmt::format("--resume: {} is not a checkpoint of amaxis train: it has no {}",
+                            file.origin(), key));
+  }
+  return entry->second;
+}
+
+}  // namespace
+
+void write_checkpoint(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+  TensorFile file;
+  trainer.save(file);
+  file.metadata()[kVersionKey] = kVersion;
+  for (const Setting& setting : settings_of(flags, corpus)) {
+    file.metadata()[setting.key()] = setting.value;
+  }
+  file.save(flags.checkpoint);
+}
+
+void resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+  const TensorFile file = TensorFile::load(flags.resume);
+  if (const std::string& version = metadata_at(file, kVersionKey); version != kVersion) {
+    throw Error(fmt::format("--resume: {} has format version {}, and this release reads only {}",
+                            flags.resume, printable(version), kVersion));
+  }
+  for (const Setting& setting : settings_of(flags, corpus)) {
+    const std::string& saved = metadata_at(file, setting.key());
+    if (saved == setting.value) continue;
+    const std::string difference = fmt::format("--{} is {}, but {} was saved with {}", setting.flag,
+                                               setting.value, flags.resume, printable(saved));
+    if (setting.shapes_the_model) throw Error(difference);
+    fmt::print(stderr, "amaxis: note: {}\n", difference);
+  }
+  trainer.load(file);
+}
+
+}  // namespace amaxis::tools

@@ -1,0 +1,106 @@
+#include "train/model/model.h"
+
+#include <fmt/core.h>
+
+#include "amaxis/core/copy.h"
+#include "amaxis/core/error.h"
+#include "amaxis/layers/embedding.h"
+#include "amaxis/layers/rms_norm.h"
+
+namespace amaxis::tools {
+namespace {
+
+struct MixerKind {
+  std::string_view name;
+  std::unique_ptr<Sublayer> (*make)(const Builder&, const std::string&);
+};
+
+constexpr MixerKind kMixers[] = {{"conv", make_conv_mixer}};
+
+const MixerKind& mixer_kind(const std::string& name) {
+  std::string known;
+  for (const MixerKind& kind : kMixers) {
+    if (kind.name == name) return kind;
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", kind.name);
+  }
+  throw Error(fmt::format("--blocks: expected a list of {}, got '{}'", known, name));
+}
+
+}  // namespace
+
+void validate(const ModelShape& shape) {
+  for (const std::string& block : shape.blocks) {
+    mixer_kind(block);
+  }
+}
+
+Norm::Norm(const Builder& builder, const std::string& name)
+    : gain_(builder.parameters.ones(builder.ctx, name + ".weight", builder.shape.width)) {}
+
+Tensor Norm::forward(const Pass& pass, Tensor x) {
+  Tensor y = pass.activations(x.size(1));
+  rms_norm(pass.ctx, x, gain_.value, y);
+  if (pass.training) x_ = std::move(x);
+  return y;
+}
+
+void Norm::backward(const Pass& pass, const TensorView& dy, const Output& dx) {
+  const Tensor x = std::move(x_);
+  rms_norm_backward(pass.ctx, x, gain_.value, dy, {.input = dx, .weight = pass.gradient(gain_)});
+}
+
+std::vector<Model::Residual> Model::make_residuals(const Builder& builder) {
+  std::vector<Residual> residuals;
+  for (std::size_t block = 0; block < builder.shape.blocks.size(); ++block) {
+    const MixerKind& kind = mixer_kind(builder.shape.blocks[block]);
+    const std::string mixer = fmt::format("blocks.{}.{}", block, kind.name);
+    const std::string mlp = fmt::format("blocks.{}.mlp", block);
+    residuals.push_back({Norm(builder, mixer + "_norm"), kind.make(builder, mixer)});
+    residuals.push_back({Norm(builder, mlp + "_norm"), make_mlp(builder, mlp)});
+  }
+  return residuals;
+}
+
+Model::Model(const Builder& builder)
+    : width_(builder.shape.width),
+      embedding_(builder.parameters.normal(builder.ctx, "embedding.weight", {kVocabulary, width_})),
+      residuals_(make_residuals(builder)),
+      final_norm_(builder, "norm"),
+      head_(builder, "head", width_, kVocabulary) {}
+
+Tensor Model::forward(const Pass& pass, const TensorView& bytes) {
+  Tensor stream = pass.activations(width_);
+  embedding(pass.ctx, bytes, embedding_.value, stream);
+  for (Residual& residual : residuals_) {
+    Tensor next = pass.activations(width_);
+    cast(pass.ctx, stream, next);
+    residual.sublayer->forward(pass, residual.norm.forward(pass, std::move(stream)),
+                               accumulate(next));
+    stream = std::move(next);
+  }
+  Tensor logits(pass.ctx, DType::f32, {pass.plan.tokens(), kVocabulary});
+  head_.forward(pass, final_norm_.forward(pass, std::move(stream)), logits);
+  return logits;
+}
+
+void Model::backward(const Pass& pass, const TensorView& bytes, const TensorView& d_logits) {
+  const Tensor d_stream = pass.activations(width_);
+  final_norm_.backward(pass, head_.backward(pass, d_logits), d_stream);
+  for (auto residual = residuals_.rbegin(); residual != residuals_.rend(); ++residual) {
+    residual->norm.backward(pass, residual->sublayer->backward(pass, d_stream),
+                            accumulate(d_stream));
+  }
+  embedding_backward(pass.ctx, bytes, d_stream, pass.gradient(embedding_));
+}
+
+std::vector<Linear*> Model::linears() {
+  std::vector<Linear*> all;
+  for (const Residual& residual : residuals_) {
+    const std::vector<Linear*> own = residual.sublayer->linears();
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  all.push_back(head_.linear());
+  return all;
+}
+
+}  // namespace amaxis::tools

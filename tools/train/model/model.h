@@ -1,0 +1,50 @@
+#pragma once
+
+#include "train/model/sublayer.h"
+
+namespace amaxis::tools {
+
+constexpr std::int64_t kVocabulary = 256;
+
+/// Refuses a shape that no model has, naming the flag.
+void validate(const ModelShape& shape);
+
+/// RMSNorm with its gain, and the input of the microbatch in flight.
+class Norm {
+ public:
+  Norm(const Builder& builder, const std::string& name);
+
+  Tensor forward(const Pass& pass, Tensor x);
+  void backward(const Pass& pass, const TensorView& dy, const Output& dx);
+
+ private:
+  Weight gain_;
+  Tensor x_;
+};
+
+/// A byte-level language model: pre-norm blocks of a token mixer and a SwiGLU MLP.
+class Model : public Layer {
+ public:
+  explicit Model(const Builder& builder);
+
+  /// From i32 bytes [tokens] to FP32 logits [tokens, 256].
+  Tensor forward(const Pass& pass, const TensorView& bytes);
+  void backward(const Pass& pass, const TensorView& bytes, const TensorView& d_logits);
+
+  std::vector<Linear*> linears() override;
+
+ private:
+  struct Residual {
+    Norm norm;
+    std::unique_ptr<Sublayer> sublayer;
+  };
+  static std::vector<Residual> make_residuals(const Builder& builder);
+
+  std::int64_t width_;
+  Weight embedding_;
+  std::vector<Residual> residuals_;  // two a block
+  Norm final_norm_;
+  Projection head_;
+};
+
+}  // namespace amaxis::tools

@@ -1,0 +1,67 @@
+#include "train/model/parameters.h"
+
+#include <fmt/core.h>
+
+#include "amaxis/core/copy.h"
+#include "amaxis/core/error.h"
+
+namespace amaxis::tools {
+namespace {
+
+std::string key_of(const Parameter& parameter) {
+  return "model." + parameter.name;
+}
+
+}  // namespace
+
+Weight Parameters::add(Context& ctx, const std::string& name, Tensor value, bool decays) {
+  Tensor gradient = Tensor::zeros(ctx, DType::f32, value.shape());
+  const Weight weight{value, gradient};
+  list_.push_back({name, weight.value, weight.gradient, decays});
+  memory_.push_back(std::move(value));
+  memory_.push_back(std::move(gradient));
+  return weight;
+}
+
+Weight Parameters::normal(Context& ctx, const std::string& name, const Shape& shape,
+                          float deviation) {
+  std::normal_distribution<float> distribution(0.0f, deviation);
+  std::vector<float> values(shape.elements());
+  for (float& value : values) {
+    value = distribution(generator_);
+  }
+  return add(ctx, name, from_floats(ctx, values, DType::f32, shape), /*decays=*/true);
+}
+
+Weight Parameters::ones(Context& ctx, const std::string& name, std::int64_t size) {
+  const std::vector<float> values(size, 1.0f);
+  return add(ctx, name, from_floats(ctx, values, DType::f32, {size}), /*decays=*/false);
+}
+
+std::int64_t Parameters::count() const {
+  std::int64_t total = 0;
+  for (const Parameter& parameter : list_) {
+    total += parameter.value.elements();
+  }
+  return total;
+}
+
+void Parameters::save(Context& ctx, TensorFile& file) const {
+  for (const Parameter& parameter : list_) {
+    file.put(ctx, key_of(parameter), parameter.value);
+  }
+}
+
+void Parameters::load(Context& ctx, const TensorFile& file) {
+  for (const Parameter& parameter : list_) {
+    const TensorView saved = file.at(key_of(parameter));
+    if (saved.dtype() != DType::f32 || saved.shape() != parameter.value.shape()) {
+      throw Error(fmt::format("{}: {}: expected f32 {}, got {} {}", file.origin(),
+                              key_of(parameter), to_string(parameter.value.shape()),
+                              to_string(saved.dtype()), to_string(saved.shape())));
+    }
+    copy(ctx, saved, parameter.value);
+  }
+}
+
+}  // namespace amaxis::tools

@@ -1,0 +1,62 @@
+#include "train/run_log.h"
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <cinttypes>
+#include <cmath>
+#include <cstring>
+#include <filesystem>
+
+#include "amaxis/core/error.h"
+
+namespace amaxis::tools {
+namespace {
+
+// The shortest text that reads back as the same double. JSON has no NaN.
+std::string json_number(double value) {
+  return std::isfinite(value) ? fmt::format("{}", value) : "null";
+}
+
+// The length of the whole lines at the start that are steps up to `last_step`.
+std::uintmax_t bytes_up_to(const std::string& path, std::int64_t last_step) {
+  std::ifstream file(path, std::ios::binary);
+  std::uintmax_t bytes = 0;
+  std::int64_t step = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); bytes += line.size() + 1) {
+    const bool is_step = std::sscanf(line.c_str(), R"({"step": %18)" SCNd64, &step) == 1;
+    if (!is_step || step > last_step) break;
+  }
+  return bytes;
+}
+
+Error write_error(const std::string& path) {
+  return Error(fmt::format("--log: cannot write {}: {}", path, std::strerror(errno)));
+}
+
+}  // namespace
+
+RunLog::RunLog(std::string path, std::int64_t steps_done) : path_(std::move(path)) {
+  if (path_.empty()) return;
+  file_.open(path_, std::ios::app);
+  if (!file_) throw write_error(path_);
+  if (std::filesystem::is_regular_file(path_)) {
+    std::filesystem::resize_file(path_, steps_done > 0 ? bytes_up_to(path_, steps_done) : 0);
+  }
+}
+
+void RunLog::add_step(const StepResult& result, double tokens_per_second) {
+  add_line(fmt::format(R"({{"step": {}, "loss": {}, "tokens_per_second": {}{}}})", result.step,
+                       json_number(result.loss), json_number(tokens_per_second),
+                       result.skipped ? R"(, "skipped": true)" : ""));
+}
+
+void RunLog::add_validation_loss(double loss) {
+  add_line(fmt::format(R"({{"validation_loss": {}}})", json_number(loss)));
+}
+
+void RunLog::add_line(const std::string& line) {
+  if (!path_.empty() && !(file_ << line << '\n' << std::flush)) throw write_error(path_);
+}
+
+}  // namespace amaxis::tools

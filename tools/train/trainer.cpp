@@ -1,0 +1,143 @@
+#include "train/trainer.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "amaxis/core/error.h"
+#include "amaxis/layers/cross_entropy.h"
+
+namespace amaxis::tools {
+namespace {
+
+// A linear warm-up over a tenth of the steps, then a cosine down to a tenth of the peak.
+float learning_rate_at(std::int64_t step, const TrainFlags& flags) {
+  const auto warm_up = static_cast<double>(flags.steps / 10);  // NOLINT(bugprone-integer-division)
+  if (step <= warm_up) return static_cast<float>(flags.learning_rate * step / warm_up);
+  const double progress = (step - warm_up) / (flags.steps - warm_up);
+  const double cosine = 0.5 + 0.5 * std::cos(std::numbers::pi * progress);
+  return static_cast<float>(flags.learning_rate * (0.1 + 0.9 * cosine));
+}
+
+// In doubles, so that no flags overflow it.
+double estimated_bytes(const TrainFlags& flags, bool on_host) {
+  const auto width = static_cast<double>(flags.model.width);
+  const auto blocks = static_cast<double>(flags.model.blocks.size());
+  const double step_tokens = static_cast<double>(flags.batch) * flags.length;
+  const double weights = blocks * 13 * width * width + 2 * kVocabulary * width;
+  const bool checkpoints = !flags.checkpoint.empty() || !flags.resume.empty();
+  // Master, gradient, two moments and the cast copy; a checkpoint holds three of them again.
+  const double bytes_per_weight = 18 + (on_host && checkpoints ? 12 : 0);
+  const double bytes_per_token = (blocks * 36 + 48) * width + 8 * kVocabulary;
+  return weights * bytes_per_weight + step_tokens * (32 + bytes_per_token / flags.accumulate);
+}
+
+constexpr const char* kPositionKey = "train.position";  // i64 [2]: steps, sequences drawn
+
+}  // namespace
+
+void validate(const Context& ctx, const TrainFlags& flags) {
+  validate(flags.model);
+  if (!(flags.learning_rate >= 0 && flags.learning_rate <= 1e6)) {
+    throw Error(fmt::format("--lr: expected a number from 0 to 1e6, got {}", flags.learning_rate));
+  }
+  if (flags.batch % flags.accumulate != 0) {
+    throw Error(fmt::format("--accumulate: expected a divisor of --batch {}, got {}", flags.batch,
+                            flags.accumulate));
+  }
+  const double needed = estimated_bytes(flags, !ctx.device().is_cuda());
+  const auto available = static_cast<double>(ctx.available_memory());
+  if (needed > available) {
+    throw Error(
+        fmt::format("too large for memory: --width {}, --batch {} and --length {} need about "
+                    "{:.3g} GiB, and {} "
+                    "has {:.3g} GiB free; lower them or raise --accumulate",
+                    flags.model.width, flags.batch, flags.length, needed / 0x1p30,
+                    to_string(ctx.device()), available / 0x1p30));
+  }
+}
+
+Trainer::Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus)
+    : ctx_(ctx),
+      flags_(flags),
+      corpus_(corpus),
+      parameters_(flags.seed),
+      model_(Builder{ctx, recipe, flags.model, parameters_}),
+      hooks_(ctx, {&model_}),
+      optimizer_(ctx, parameters_.list(), {.beta1 = 0.9f, .beta2 = 0.95f, .weight_decay = 0.1f}),
+      plan_(SequencePlan::uniform(ctx, flags.batch / flags.accumulate, flags.length)),
+      batch_(ctx, DType::i32, {2, flags.batch, flags.length}),
+      loss_(ctx, DType::f32, {1}) {
+  const int steps_in_flight = ctx.device().is_cuda() ? 3 : 1;
+  for (int i = 0; i < steps_in_flight; ++i) {
+    slots_.push_back({.batch = Transfer(ctx, DType::i32, batch_.shape()),
+                      .loss = Transfer(ctx, DType::f32, {1}),
+                      .check = Transfer(ctx, DType::f32, {3})});
+  }
+}
+
+void Trainer::accumulate_gradients() {
+  const TensorView microbatches = batch_.reshape({2, flags_.accumulate, plan_.tokens()});
+  const float per_token = 1.0f / static_cast<float>(flags_.batch * flags_.length);
+  for (std::int64_t i = 0; i < flags_.accumulate; ++i) {
+    const Pass pass{ctx_, plan_, /*training=*/true, /*accumulates=*/i > 0};
+    const TensorView inputs = microbatches.select(0, 0).select(0, i);
+    const TensorView targets = microbatches.select(0, 1).select(0, i);
+    const Tensor logits = model_.forward(pass, inputs);
+    const Output loss = pass.accumulates ? accumulate(loss_) : Output(loss_);
+    cross_entropy(ctx_, logits, targets, {.loss = loss, .logits_gradient = logits},
+                  {.scale = per_token});
+    model_.backward(pass, inputs, logits);
+  }
+}
+
+std::optional<StepResult> Trainer::step() {
+  Slot& slot = slot_of(++steps_);
+  corpus_.sample(flags_.seed, sequences_drawn_, slot.batch.host());
+  sequences_drawn_ += flags_.batch;
+  slot.batch.upload(ctx_, batch_);
+
+  accumulate_gradients();
+  const StepCheck check = hooks_.before_step(ctx_, optimizer_.gradients(), {.clip = 1.0f});
+  optimizer_.set_learning_rate(learning_rate_at(steps_, flags_));
+  optimizer_.step(ctx_, check);
+  hooks_.after_step(ctx_);
+
+  slot.loss.download(ctx_, loss_);
+  slot.check.download(ctx_, check.device_values());
+  return steps_ - steps_read_ == std::ssize(slots_) ? next_result() : std::nullopt;
+}
+
+std::optional<StepResult> Trainer::next_result() {
+  if (steps_read_ == steps_) return std::nullopt;
+  Slot& slot = slot_of(++steps_read_);
+  return StepResult{.step = steps_read_,
+                    .loss = *slot.loss.host().data<float>(),
+                    .skipped = slot.check.host().data<float>()[2] != 0.0f};
+}
+
+void Trainer::save(TensorFile& file) {
+  parameters_.save(ctx_, file);
+  optimizer_.save(ctx_, file);
+  hooks_.save(ctx_, file);
+  const std::int64_t position[] = {steps_, sequences_drawn_};
+  file.put(ctx_, kPositionKey, TensorView(position, DType::i64, Device::cpu(), {2}));
+}
+
+void Trainer::load(const TensorFile& file) {
+  const TensorView position = file.at(kPositionKey);
+  const auto* counts = position.data<const std::int64_t>();
+  const auto plausible = [](std::int64_t count) { return count >= 0 && count < INT64_MAX / 2; };
+  if (position.dtype() != DType::i64 || position.shape() != Shape{2} || !plausible(counts[0]) ||
+      !plausible(counts[1])) {
+    throw Error(fmt::format("{}: {} is damaged", file.origin(), kPositionKey));
+  }
+  parameters_.load(ctx_, file);
+  optimizer_.load(ctx_, file);
+  hooks_.load(ctx_, file);
+  steps_ = steps_read_ = counts[0];
+  sequences_drawn_ = counts[1];
+}
+
+}  // namespace amaxis::tools

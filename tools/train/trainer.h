@@ -1,0 +1,68 @@
+#pragma once
+
+#include <optional>
+
+#include "amaxis/optim_hooks/step_hooks.h"
+#include "train/corpus.h"
+#include "train/model/model.h"
+
+namespace amaxis::tools {
+
+struct StepResult {
+  std::int64_t step;
+  float loss;
+  bool skipped;  // its gradients were not finite
+};
+
+/// Refuses flags that do not go together, or that need more memory than the device has.
+void validate(const Context& ctx, const TrainFlags& flags);
+
+/// A model, its optimizer, and the place in the schedule and the data.
+class Trainer {
+ public:
+  /// Borrows the context, the flags and the corpus.
+  Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus);
+
+  /// Queues one optimizer step, and returns the oldest unread result if it is due. On a GPU results
+  /// trail by two steps, so that reading them never leaves the device idle.
+  std::optional<StepResult> step();
+  /// Waits for the oldest unread result, if there is one.
+  std::optional<StepResult> next_result();
+
+  std::int64_t steps_queued() const { return steps_; }
+  Model& model() { return model_; }
+  const Parameters& parameters() const { return parameters_; }
+  const StepHooks& hooks() const { return hooks_; }
+
+  /// Weights, optimizer, scaling state and data position.
+  void save(TensorFile& file);
+  void load(const TensorFile& file);
+
+ private:
+  // A step's traffic with the host.
+  struct Slot {
+    Transfer batch;  // i32 [2, batch, length]
+    Transfer loss;
+    Transfer check;
+  };
+
+  Slot& slot_of(std::int64_t step) { return slots_[step % std::ssize(slots_)]; }
+  void accumulate_gradients();
+
+  Context& ctx_;
+  const TrainFlags& flags_;
+  const Corpus& corpus_;
+  Parameters parameters_;
+  Model model_;
+  StepHooks hooks_;
+  AdamW optimizer_;
+  SequencePlan plan_;  // of one microbatch
+  Tensor batch_;
+  Tensor loss_;
+  std::vector<Slot> slots_;
+  std::int64_t steps_ = 0;
+  std::int64_t steps_read_ = 0;
+  std::int64_t sequences_drawn_ = 0;
+};
+
+}  // namespace amaxis::tools
