@@ -42,18 +42,25 @@ amaxis_add_emulated_objects(amaxis_emulator ${emulator_sources})
 target_compile_options(amaxis_emulator PRIVATE -O2 -ftree-vectorize)
 target_link_libraries(amaxis_emulator PRIVATE Boost::context)
 
-# The library amaxis_<variant> and the test program amaxis-tests-<variant>. Only the CUDA sources
-# and the given tests are compiled again, with FLAGS.
+set(kernel_sources ${amaxis_cuda_sources})
+set(launcher_sources ${amaxis_cuda_sources})
+list(FILTER kernel_sources INCLUDE REGEX "\\.cu$")
+list(FILTER launcher_sources EXCLUDE REGEX "\\.cu$")
+amaxis_add_emulated_objects(amaxis_emulated_launchers ${launcher_sources})
+
+# The library amaxis_<variant> and the test program amaxis-tests-<variant>. Only the kernels and
+# the given tests are compiled again, with FLAGS.
 function(amaxis_add_emulated_variant variant)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FLAGS;TESTS")
-  amaxis_add_emulated_objects(amaxis_cuda_${variant} ${amaxis_cuda_sources})
+  amaxis_add_emulated_objects(amaxis_cuda_${variant} ${kernel_sources})
   amaxis_add_emulated_objects(amaxis_tests_${variant} ${arg_TESTS})
   target_compile_options(amaxis_cuda_${variant} PRIVATE ${arg_FLAGS})
   target_compile_options(amaxis_tests_${variant} PRIVATE ${arg_FLAGS} -O0)
   target_include_directories(amaxis_tests_${variant} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(amaxis_tests_${variant} PRIVATE GTest::gtest)
 
-  amaxis_add_library(amaxis_${variant} amaxis_cuda_${variant} amaxis_emulator)
+  amaxis_add_library(amaxis_${variant}
+    amaxis_cuda_${variant} amaxis_emulated_launchers amaxis_emulator)
   amaxis_add_test_program(amaxis-tests-${variant} amaxis_${variant})
   target_link_libraries(amaxis-tests-${variant} PRIVATE amaxis_tests_${variant})
   target_link_options(amaxis-tests-${variant} PRIVATE ${arg_FLAGS})

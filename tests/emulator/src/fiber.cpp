@@ -35,7 +35,13 @@ void Fiber::start(void (*entry)()) {
 
 void Fiber::discard() {
   if (!started()) return;
-  if (has_tsan()) __tsan_destroy_fiber(tsan_fiber_);
+  if (has_tsan()) {
+    // There and back, so that whatever the fiber had done precedes what the caller does next.
+    void* caller = __tsan_get_current_fiber();
+    __tsan_switch_to_fiber(tsan_fiber_, kSwitchWithoutOrdering);
+    __tsan_switch_to_fiber(caller, 0);
+    __tsan_destroy_fiber(tsan_fiber_);
+  }
   allow_access(stack_, kStackBytes);
   munmap(stack_, kStackBytes);
   stack_ = nullptr;

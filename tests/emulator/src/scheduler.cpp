@@ -184,7 +184,6 @@ int lane_id() {
 void fault(cudaError_t error, const char* reason) {
   block.error = error;
   block.fault_reason = reason;
-  release(&block.end_token);
   while (true) {
     sleep_until_woken();
   }
