@@ -7,7 +7,7 @@ namespace amaxis {
 
 /// Adds up a weight gradient that was summed in parts, always in the same order.
 struct SumPartsJob {
-  Matrix parts;       // FP32 [parts, columns], not empty
+  Matrix parts;       // FP32 [parts, columns], not empty; may be overwritten
   Destination total;  // [1, columns]
 };
 
