@@ -45,6 +45,11 @@ void Generator::input(const std::string& name, const Codes& bytes, const Shape& 
   case_.tensors.put(host_, "in." + name, TensorView(bytes.data(), DType::u8, Device::cpu(), shape));
 }
 
+void Generator::input(const std::string& name, std::span<const std::int64_t> integers) {
+  case_.tensors.put(host_, "in." + name,
+                    TensorView(integers.data(), DType::i64, Device::cpu(), {std::ssize(integers)}));
+}
+
 void Generator::expect(const std::string& name, const Matrix& values, double max_error) {
   Expected& expected = case_.expected[name];
   expected.values.insert(expected.values.end(), values.data(), values.data() + values.size());

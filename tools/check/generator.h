@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <random>
+#include <span>
 #include <string>
 
 #include "amaxis/reference/fp8.h"
@@ -40,6 +41,7 @@ class Generator {
   Matrix input(const std::string& name, const Matrix& values, DType dtype);
   Matrix input(const std::string& name, const Matrix& values, DType dtype, const Shape& shape);
   void input(const std::string& name, const reference::Codes& bytes, const Shape& shape);
+  void input(const std::string& name, std::span<const std::int64_t> integers);
 
   /// Calls with the same name add to the result, in row-major order.
   void expect(const std::string& name, const Matrix& values, double max_error = 0);

@@ -25,5 +25,11 @@ Operator dequantize_operator();
 Operator delayed_scaling_operator();
 Operator scaled_mm_operator();
 Operator linear_operator();
+Operator rms_norm_operator();
+Operator swiglu_operator();
+Operator embedding_operator();
+Operator cross_entropy_operator();
+Operator short_conv_operator();
+Operator adamw_operator();
 
 }  // namespace amaxis::tools
