@@ -37,7 +37,8 @@ class Optimizer : public OperatorTest {
   }
 
   // The values and the optimizer's state, as bytes.
-  std::vector<std::byte> snapshot(const AdamW& optimizer, const std::vector<Parameter>& parameters) {
+  std::vector<std::byte> snapshot(const AdamW& optimizer,
+                                  const std::vector<Parameter>& parameters) {
     TensorFile file;
     optimizer.save(ctx(), file);
     for (const Parameter& parameter : parameters) {

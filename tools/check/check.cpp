@@ -19,13 +19,13 @@ std::vector<Operator> all_operators() {
       dequantize_operator(),        //
       delayed_scaling_operator(),   //
       scaled_mm_operator(),         //
-      linear_operator(),  //
-      rms_norm_operator(),  //
-      swiglu_operator(),  //
-      embedding_operator(),  //
-      cross_entropy_operator(),  //
-      short_conv_operator(),  //
-      adamw_operator(),  //
+      linear_operator(),            //
+      rms_norm_operator(),          //
+      swiglu_operator(),            //
+      embedding_operator(),         //
+      cross_entropy_operator(),     //
+      short_conv_operator(),        //
+      adamw_operator(),             //
   };
 }
 

@@ -74,8 +74,8 @@ void run_rms_norm(Trial& trial) {
 void fill_rms_norm(const Activations& test) {
   const double epsilon = RmsNormOptions{}.epsilon;
   const Matrix x = test.input("x");
-  const Matrix weight =
-      test.generator.input("weight", test.generator.random(1, test.width), DType::f32, {test.width});
+  const Matrix weight = test.generator.input("weight", test.generator.random(1, test.width),
+                                             DType::f32, {test.width});
   const auto gradients = reference::rms_norm_backward(x, weight, test.input("dy"), epsilon);
   test.expect("y", reference::rms_norm(x, weight, epsilon), test.dtype, test.width);
   test.expect("dx", gradients.input, test.dtype, test.width);
@@ -190,7 +190,8 @@ Operator embedding_operator() {
 }
 
 Operator cross_entropy_operator() {
-  return {.name = "cross_entropy", .run = run_cross_entropy, .generate = generate<fill_cross_entropy>};
+  return {
+      .name = "cross_entropy", .run = run_cross_entropy, .generate = generate<fill_cross_entropy>};
 }
 
 Operator short_conv_operator() {

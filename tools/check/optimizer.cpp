@@ -33,7 +33,8 @@ void run(Trial& trial) {
 
 void add_case(Generator& generator, std::int64_t size, DType dtype) {
   generator.begin(fmt::format("{} values, {} gradients", size, to_string(dtype)), {});
-  reference::AdamW expected(generator.input("value", generator.random(1, size), DType::f32, {size}));
+  reference::AdamW expected(
+      generator.input("value", generator.random(1, size), DType::f32, {size}));
   const Matrix gradients = generator.input("gradients", generator.random(kSteps, size), dtype);
   Matrix norms(1, kSteps);
   for (int step = 0; step < kSteps; ++step) {
