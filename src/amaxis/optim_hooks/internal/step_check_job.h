@@ -20,7 +20,7 @@ struct GradientBatch {
   static constexpr int kCapacity = 120;
 
   ChunkedTensor tensors[kCapacity];
-  int count = 0;
+  std::int64_t count = 0;
   std::int64_t chunks = 0;
 
   AMAXIS_PORTABLE Matrix chunk(std::int64_t index) const {
