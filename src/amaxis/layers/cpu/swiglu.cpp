@@ -9,14 +9,32 @@
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
 
+/// Calls `body(index, count, sigmoid(gate))` for each vector of a row. The exponentials of a block
+/// are found first: the CPU overlaps two loops of short dependency chains better than one long one.
+template <typename Body>
+HWY_INLINE void for_each_gate(Row gate, std::int64_t length, const Body& body) {
+  constexpr std::int64_t kBlock = 32 * kLanes;
+  HWY_ALIGN float exponentials[kBlock];
+  for (std::int64_t first = 0; first < length; first += kBlock) {
+    const std::int64_t size = std::min(kBlock, length - first);
+    for_each_vector(size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      store(exp(hn::Neg(load(gate, first + i, count))), exponentials + i);
+    });
+    for_each_vector(size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      body(first + i, count, splat(1.0f) / (splat(1.0f) + load(exponentials + i)));
+    });
+  }
+}
+
 HWY_FLATTEN void swiglu_rows(const SwigluJob& job, std::int64_t begin, std::int64_t end) {
   for (std::int64_t row = begin; row < end; ++row) {
     const Row gate = row_of(job.gate, row);
     const Row up = row_of(job.up, row);
     const Row y = row_of(job.y, row);
-    for_each_vector(job.gate.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
-      emit(silu(load(gate, i, count)) * load(up, i, count), y, i, count);
-    });
+    const auto activate = [&](std::int64_t i, std::int64_t count, Floats sigmoids) HWY_ATTR {
+      emit(load(gate, i, count) * sigmoids * load(up, i, count), y, i, count);
+    };
+    for_each_gate(gate, job.gate.columns, activate);
   }
 }
 
@@ -28,14 +46,14 @@ HWY_FLATTEN void swiglu_backward_rows(const SwigluBackwardJob& job, std::int64_t
     const Row dy = row_of(job.dy, row);
     const Row dgate = row_of(job.dgate, row);
     const Row dup = row_of(job.dup, row);
-    for_each_vector(job.gate.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+    const auto differentiate = [&](std::int64_t i, std::int64_t count, Floats sigmoids) HWY_ATTR {
       const Floats gates = load(gate, i, count);
       const Floats ups = load(up, i, count);
       const Floats upstream = load(dy, i, count);
-      const Floats sigmoids = sigmoid(gates);
       if (dgate) emit(upstream * ups * silu_slope(gates, sigmoids), dgate, i, count);
       if (dup) emit(upstream * (gates * sigmoids), dup, i, count);
-    });
+    };
+    for_each_gate(gate, job.gate.columns, differentiate);
   }
 }
 
