@@ -22,6 +22,7 @@ build     libhwy-dev            header   hwy/highway.h
 build     libxxhash-dev         header   xxhash.h
 build     nlohmann-json3-dev    header   nlohmann/json.hpp
 test      libgtest-dev          header   gtest/gtest.h
+test      python3               command  python3
 emulator  libboost-context-dev  library  libboost_context.so
 python    python3-venv          python   ensurepip
 lint      clang-format-19       command  clang-format-19

@@ -8,14 +8,12 @@ amaxis_add_objects(amaxis_test_objects ${test_sources})
 target_include_directories(amaxis_test_objects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_test_objects PRIVATE -O0)
 target_link_libraries(amaxis_test_objects PUBLIC GTest::gtest_main fmt::fmt)
-if(TARGET amaxis_reference)
-  target_link_libraries(amaxis_test_objects PRIVATE amaxis_reference)
-endif()
+target_link_libraries(amaxis_test_objects PRIVATE amaxis_reference amaxis_trainer)
 
 function(amaxis_add_test_program target library)
   add_executable(${target})
   target_link_libraries(${target} PRIVATE
-    amaxis_test_objects $<TARGET_NAME_IF_EXISTS:amaxis_reference> ${library})
+    amaxis_test_objects amaxis_reference amaxis_trainer ${library})
 endfunction()
 
 # Tests find their fixtures relative to this folder.
@@ -31,3 +29,16 @@ add_test(NAME check-and-bench COMMAND
 if(AMAXIS_WITH_CUDA)
   add_subdirectory(emulator)
 endif()
+
+# The commands, run as users run them.
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+set(command_tests train bad_input)
+if(TARGET amaxis-emulated)
+  list(APPEND command_tests emulated)
+endif()
+foreach(name IN LISTS command_tests)
+  add_test(NAME cli-${name} COMMAND Python3::Interpreter -B -m unittest test_${name}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
+  set_tests_properties(cli-${name} PROPERTIES
+    ENVIRONMENT AMAXIS_BIN=$<TARGET_FILE_DIR:amaxis-command>)
+endforeach()

@@ -11,21 +11,29 @@ add_custom_command(OUTPUT ${builtin_source}
     -P ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake
   DEPENDS ${builtin_files} ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake VERBATIM)
 
+# The model and its loop, which the tests drive too.
+file(GLOB trainer_sources CONFIGURE_DEPENDS train/model/*.cpp train/corpus.cpp train/trainer.cpp)
+amaxis_add_objects(amaxis_trainer ${trainer_sources} ${builtin_source})
+target_include_directories(amaxis_trainer PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(amaxis_trainer PRIVATE -O1)
+target_link_libraries(amaxis_trainer PRIVATE fmt::fmt)
+
 file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS *.cpp)
-amaxis_add_objects(amaxis_tool_objects ${tool_sources} ${builtin_source})
+list(REMOVE_ITEM tool_sources ${trainer_sources})
+amaxis_add_objects(amaxis_tool_objects ${tool_sources})
 target_include_directories(amaxis_tool_objects PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(amaxis_tool_objects PRIVATE AMAXIS_VERSION="${PROJECT_VERSION}")
 # The tools only drive the library, so a quick build matters more than their own speed.
 target_compile_options(amaxis_tool_objects PRIVATE -O1)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(amaxis_tool_objects PRIVATE
-  CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json $<TARGET_NAME_IF_EXISTS:amaxis_reference>)
+  CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json amaxis_reference)
 
 function(amaxis_add_command target program library)
   add_executable(${target})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${program})
   target_link_libraries(${target} PRIVATE
-    amaxis_tool_objects $<TARGET_NAME_IF_EXISTS:amaxis_reference> ${library})
+    amaxis_tool_objects amaxis_trainer amaxis_reference ${library})
 endfunction()
 
 amaxis_add_command(amaxis-command amaxis amaxis)

@@ -56,7 +56,8 @@ function(amaxis_add_emulated_variant variant)
   amaxis_add_emulated_objects(amaxis_tests_${variant} ${arg_TESTS})
   target_compile_options(amaxis_cuda_${variant} PRIVATE ${arg_FLAGS})
   target_compile_options(amaxis_tests_${variant} PRIVATE ${arg_FLAGS} -O0)
-  target_include_directories(amaxis_tests_${variant} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_include_directories(amaxis_tests_${variant} PRIVATE
+    ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/tools)
   target_link_libraries(amaxis_tests_${variant} PRIVATE GTest::gtest)
 
   amaxis_add_library(amaxis_${variant}

@@ -55,18 +55,18 @@ struct Linear::Impl {
     return check;
   }
 
-  std::optional<Result> result(const Check& check, std::string_view argument, const Output& output,
-                               const Shape& shape) const {
+  std::optional<Destination> result(const Check& check, std::string_view argument,
+                                    const Output& output, const Shape& shape) const {
     const Matrix matrix = check.output(argument, output.tensor).floating().shape(shape).rows();
     check.apart(argument, output.tensor, "the weight", masters.weight);
     check.apart(argument, output.tensor, "the bias", masters.bias);
-    return Result{matrix, output.accumulates};
+    return Destination{matrix, output.accumulates};
   }
 
   CastBuffers forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
     const Check check = begin(ctx, training ? "forward" : "evaluate");
     const Matrix input = check.input("x", x).floating().last_axis(masters.inputs()).rows();
-    const Result output = *result(check, "y", y, x.shape().with(-1, masters.outputs()));
+    const Destination output = *result(check, "y", y, x.shape().with(-1, masters.outputs()));
     check.apart("y", y.tensor, "x", x);
     return products.forward(ctx, input, masters.bias_row, output, training);
   }
@@ -141,7 +141,7 @@ void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
 
   const Operand x(saved.x_, saved.x_transposed_, saved.x_scale_);
   impl_->products.backward(ctx, x, saved.x_dtype_, grad, dx, dw);
-  if (db) sum_rows(ctx, grad, db->matrix, db->accumulate);
+  if (db) sum_rows(ctx, grad, *db);
 }
 
 void Linear::weights_changed() {
@@ -163,8 +163,8 @@ void Linear::refresh_weight(Context& ctx) {
 
 void Linear::rebind(Context& ctx, const TensorView& weight, const TensorView& bias) {
   const Check check(ctx, "rebind", impl_->name);
-  const Masters moved(check, weight, bias);
   check.input("weight", weight).shape(impl_->masters.weight.shape());
+  const Masters moved(check, weight, bias);
   if (impl_->masters.bias) check.input("bias", bias);
   if (bias && !impl_->masters.bias) check.refuse("bias", "none, as before", "a tensor");
 

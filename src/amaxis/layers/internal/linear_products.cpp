@@ -36,7 +36,7 @@ CastBuffers LinearProducts::cast_input(Context& ctx, const Matrix& x, bool train
 }
 
 CastBuffers LinearProducts::forward(Context& ctx, const Matrix& x, const Matrix& bias,
-                                    const Result& y, bool training) {
+                                    const Destination& y, bool training) {
   const Operand weight = weight_cache.get(ctx, state, x.dtype);
   CastBuffers cast = cast_input(ctx, x, training);
   const Operand input = uses_fp8() ? Operand(cast) : Operand(x);
@@ -53,7 +53,8 @@ CastBuffers LinearProducts::forward(Context& ctx, const Matrix& x, const Matrix&
 }
 
 void LinearProducts::backward(Context& ctx, const Operand& x, DType activations, const Matrix& dy,
-                              const std::optional<Result>& dx, const std::optional<Result>& dw) {
+                              const std::optional<Destination>& dx,
+                              const std::optional<Destination>& dw) {
   if (!dx && !dw) return;
   CastBuffers cast;
   if (uses_fp8()) {

@@ -5,15 +5,10 @@
 #include <optional>
 
 #include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/destination.h"
 #include "amaxis/layers/internal/weight_cache.h"
 
 namespace amaxis {
-
-/// A validated `Output`.
-struct Result {
-  Matrix matrix;
-  bool accumulate = false;
-};
 
 class LinearProducts {
  public:
@@ -21,12 +16,12 @@ class LinearProducts {
   LinearProducts(Context& ctx, const Check& check, const LayerRecipe& recipe, const Matrix& weight);
 
   /// In training, observes x and the weight, and returns what the weight gradient needs of x.
-  CastBuffers forward(Context& ctx, const Matrix& x, const Matrix& bias, const Result& y,
+  CastBuffers forward(Context& ctx, const Matrix& x, const Matrix& bias, const Destination& y,
                       bool training);
 
   /// `activations` is the type that x had.
   void backward(Context& ctx, const Operand& x, DType activations, const Matrix& dy,
-                const std::optional<Result>& dx, const std::optional<Result>& dw);
+                const std::optional<Destination>& dx, const std::optional<Destination>& dw);
 
   ScalingState state;
   WeightCache weight_cache;

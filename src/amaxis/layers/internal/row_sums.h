@@ -1,12 +1,12 @@
 #pragma once
 
 #include "amaxis/core/context.h"
-#include "amaxis/core/internal/matrix.h"
+#include "amaxis/core/internal/destination.h"
 
 namespace amaxis {
 
 /// `total [1, columns] (+)=` the sum of all rows, in FP32 and in a fixed order.
-void sum_rows(Context& ctx, const Matrix& rows, const Matrix& total, bool accumulate);
+void sum_rows(Context& ctx, const Matrix& rows, const Destination& total);
 
 /// Row `g` of `sums` (FP32) becomes the sum of `rows` from `g * group_size` on, at most
 /// `group_size` of them and perhaps none. There is at least one column.

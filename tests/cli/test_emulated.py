@@ -1,0 +1,38 @@
+"""The CUDA back end, run by the emulator, trains as the CPU does."""
+
+from harness import CommandTest, recipe
+
+ON_GPU = ("--device", "cuda")
+SHORT = ("--steps", 6, "--lr", 0.01)
+
+
+class Emulated(CommandTest):
+    def test_losses_match_the_cpu_within_rounding(self) -> None:
+        for name, capability in (("bf16", 90), ("current", 89), ("delayed", 90), ("delayed", 80)):
+            flags = ("--recipe", recipe(name), *SHORT)
+            self.train(*flags, "--log", "cpu")
+            output = self.train(
+                *flags,
+                *ON_GPU,
+                "--log",
+                "gpu",
+                program="amaxis-emulated",
+                AMAXIS_EMULATOR_CC=str(capability),
+            )
+            self.assertNotIn("device: CPU", output)
+            # Half the last place of a BF16 activation.
+            pairs = zip(self.losses("cpu").values(), self.losses("gpu").values(), strict=True)
+            for cpu, gpu in pairs:
+                self.assertAlmostEqual(gpu / cpu, 1, delta=2**-9, msg=f"{name} as {capability}")
+
+    def test_a_run_resumes_identically_in_another_warp_order_and_on_the_cpu(self) -> None:
+        def on_gpu(order: str, *flags: object) -> None:
+            self.train(*SHORT, *ON_GPU, *flags, program="amaxis-emulated", AMAXIS_EMULATOR_ORDER=order)
+
+        on_gpu("forward", "--log", "whole")
+        on_gpu("reverse", "--log", "log", "--stop-after", 3, "--checkpoint", "ckpt")
+        on_gpu("shuffled", "--log", "log", "--resume", "ckpt")
+        self.assertEqual(self.losses("log"), self.losses("whole"))
+
+        self.train(*SHORT, "--log", "log", "--resume", "ckpt")
+        self.assertAlmostEqual(self.losses("log")[4] / self.losses("whole")[4], 1, delta=2**-9)

@@ -1,0 +1,92 @@
+"""Training, stopping and resuming."""
+
+import json
+import signal
+
+from harness import PROGRAMS, CommandTest, recipe
+
+RECIPES = ("bf16", "current", "delayed")
+
+
+class Training(CommandTest):
+    def test_every_recipe_learns_alike(self) -> None:
+        ends = {}
+        for name in RECIPES:
+            self.train("--recipe", recipe(name), "--steps", 80, "--lr", 0.01, "--log", "log")
+            losses = self.losses("log")
+            self.assertEqual(list(losses), [*range(1, 81), "end"])
+            ends[name] = losses["end"]
+        self.assertLess(ends["bf16"], 1.0)
+        self.assertEqual(len(set(ends.values())), len(RECIPES), "a recipe had no effect")
+        for name in RECIPES:
+            self.assertAlmostEqual(ends[name] / ends["bf16"], 1, delta=0.05)
+
+    def test_losses_do_not_depend_on_the_thread_count(self) -> None:
+        for threads in (1, 3):
+            self.train("--threads", threads, "--width", 96, "--length", 128, "--log", threads)
+        self.assertEqual(self.losses("1"), self.losses("3"))
+
+    def test_microbatches_add_up_to_the_whole_batch(self) -> None:
+        for parts in (1, 4):
+            self.train("--recipe", recipe("bf16"), "--accumulate", parts, "--log", parts)
+        for whole, split in zip(self.losses("1").values(), self.losses("4").values(), strict=True):
+            self.assertAlmostEqual(whole, split, delta=1e-3)
+
+    def test_the_built_in_text_and_the_sample_need_no_files(self) -> None:
+        command = [str(PROGRAMS / "amaxis"), "train", "--steps", "1", "--width", "32"]
+        result = self.run_command([*command, "--device", "cpu"])
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertRegex(result.stdout, r"(?s)^device: CPU.*validation loss: 5\..*sample:")
+        self.assertNotIn("\x1b", result.stdout)
+
+    def test_an_override_that_matches_no_layer_is_reported(self) -> None:
+        (self.folder / "r.json").write_text('{"overrides": [{"layers": "haed", "margin": 1}]}')
+        self.assertIn("'haed' matches no layer", self.train("--recipe", "r.json"))
+
+
+class Resuming(CommandTest):
+    def saved_step(self) -> int:
+        result = self.run_command([str(PROGRAMS / "amaxis"), "inspect", "ckpt", "--json"])
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return json.loads(result.stdout)["layers"][0]["step"]
+
+    def assert_goes_on_identically(self, *flags: object) -> None:
+        stop = ("--stop-after", self.saved_step() + 4)
+        self.train(*flags, *stop, "--log", "whole")
+        self.train(*flags, *stop, "--log", "log", "--resume", "ckpt")
+        self.assertEqual(self.losses("log"), self.losses("whole"))
+
+    def test_a_stopped_run_goes_on_identically(self) -> None:
+        for name in RECIPES:
+            flags = ("--recipe", recipe(name), "--accumulate", 2)
+            self.train(*flags, "--stop-after", 5, "--checkpoint", "ckpt", "--log", "log")
+            self.assertEqual(self.saved_step(), 5)
+            self.assert_goes_on_identically(*flags)
+
+    def test_ctrl_c_saves_and_the_run_goes_on_identically(self) -> None:
+        flags = ("--steps", 10**6)
+        process = self.start(*flags, "--checkpoint", "ckpt", "--log", "log")
+        self.wait_until(process, lambda: self.files().get("log"))
+        process.send_signal(signal.SIGINT)
+        self.assertEqual(process.wait(), 130)
+        self.assert_goes_on_identically(*flags)
+
+    def test_a_run_killed_while_saving_goes_on_identically(self) -> None:
+        flags = ("--steps", 10**6, "--width", 192)
+
+        def is_saving() -> bool:
+            names = {path.name for path in self.folder.iterdir()}
+            return "ckpt" in names and bool(names - {"ckpt", "log", "text.txt"})
+
+        process = self.start(*flags, "--checkpoint", "ckpt", "--checkpoint-every", 1, "--log", "log")
+        self.wait_until(process, is_saving)
+        process.kill()
+        process.wait()
+        self.assert_goes_on_identically(*flags)
+
+    def test_the_recipe_and_the_schedule_may_change(self) -> None:
+        self.train("--recipe", recipe("bf16"), "--checkpoint", "ckpt", "--log", "log")
+        output = self.train("--steps", 20, "--resume", "ckpt", "--log", "log")
+        self.assertIn("--steps is 20, but ckpt was saved with 12", output)
+        losses = self.losses("log")
+        self.assertLess(losses[20], losses[1])
