@@ -149,6 +149,8 @@ TEST(TensorFile, RefusesMalformedHeaders) {
       {R"("__metadata__":[])", 0, "__metadata__"},
       {"\"\xFF\":1", 0, "UTF-8"},
       {R"("a":)" + std::string(100'000, '['), 0, "nested deeper"},
+      {std::string(2'000'000, '\n') + "x", 0, "line breaks"},
+      {std::string(32 << 20, ' '), 0, "a header of at most"},
       {std::string("}\0{", 3), 0, "zero byte"},
   };
   for (const auto& test : cases) {

@@ -1,5 +1,6 @@
 #include "amaxis/core/internal/json.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -122,6 +123,12 @@ Json parse_json(std::string_view text, const JsonOptions& options) {
   // The parser would take a zero byte for the end, and ignore whatever follows.
   if (const std::size_t zero = text.find('\0'); zero != std::string_view::npos) {
     fail("not valid JSON: a zero byte at offset {}", zero);
+  }
+  // To word a syntax error it formats each of these one by one, which can take a minute.
+  constexpr std::int64_t kMaxBreaks = 1 << 20;
+  const auto is_break = [](char byte) { return byte == '\n' || byte == '\r' || byte == '\t'; };
+  if (std::ranges::count_if(text, is_break) > kMaxBreaks) {
+    fail("more than {} line breaks and tabs", kMaxBreaks);
   }
   TreeBuilder builder(options);
   nlohmann::json::sax_parse(text, &builder, nlohmann::json::input_format_t::json, /*strict=*/true,

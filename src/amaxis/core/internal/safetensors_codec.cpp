@@ -86,8 +86,9 @@ void SafetensorsCodec::encode(const TensorFile& file, const Write& write) {
   for (const auto& [name, entry] : file.tensors_)
     header.tensors.push_back(entry->info);
   // Widest first, so that every tensor is aligned for readers that map the file.
-  std::stable_sort(header.tensors.begin(), header.tensors.end(),
-                   [](const auto& a, const auto& b) { return a.type->bits > b.type->bits; });
+  std::ranges::sort(header.tensors, [](const auto& a, const auto& b) {
+    return a.type->bits != b.type->bits ? a.type->bits > b.type->bits : a.name < b.name;
+  });
 
   const std::string text = safetensors::print_header(header);
   const std::uint64_t length = text.size();

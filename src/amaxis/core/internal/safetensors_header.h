@@ -14,7 +14,7 @@
 namespace amaxis::safetensors {
 
 constexpr std::string_view kMetadataKey = "__metadata__";
-constexpr std::int64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr std::int64_t kMaxHeaderBytes = 32 << 20;  // about 200,000 tensors
 
 struct ElementType {
   std::string_view name;
