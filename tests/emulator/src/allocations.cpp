@@ -105,6 +105,12 @@ cudaError_t deallocate(void* address, Space space) {
   return cudaSuccess;
 }
 
+char* word_at(const void* data, size_t offset) {
+  char* word = nullptr;
+  std::memcpy(static_cast<void*>(&word), static_cast<const char*>(data) + offset, sizeof(word));
+  return word;
+}
+
 bool is_mapped(char* address) {
   const auto page = static_cast<uintptr_t>(getpagesize());
   unsigned char resident = 0;
@@ -150,14 +156,13 @@ bool is_device_visible(const void* address, size_t bytes) {
   return space == Space::kDevice || space == Space::kPinned;
 }
 
-bool contains_host_address(const void* argument, size_t bytes) {
+bool contains_host_address(const void* argument, const void* without_padding, size_t bytes) {
   // Heaps and stacks lie above this; sizes, and pairs of small integers, lie below.
   constexpr uintptr_t kLowestAddress = uintptr_t{5} << 44;
   const auto lock = lock_device();
   for (size_t offset = 0; offset + sizeof(void*) <= bytes; offset += sizeof(void*)) {
-    char* word = nullptr;
-    std::memcpy(static_cast<void*>(&word), static_cast<const char*>(argument) + offset,
-                sizeof(word));
+    char* word = word_at(argument, offset);
+    if (word != word_at(without_padding, offset)) continue;
     if (reinterpret_cast<uintptr_t>(word) < kLowestAddress) continue;
     if (!is_device_visible(word) && is_mapped(word)) return true;
   }

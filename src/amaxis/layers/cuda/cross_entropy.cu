@@ -87,7 +87,7 @@ __device__ void fill_token(const CrossEntropyJob& job, std::int64_t token, Team 
 }
 
 template <class Packet>
-__global__ void __launch_bounds__(kMaxTeam)
+__global__ void __launch_bounds__(kMaxTeam, 1)
     cross_entropy_kernel(CrossEntropyJob job, Team team, const float* average, float* losses) {
   constexpr int kWidth = Packet::kWidth;
   const std::int64_t token = team.index();

@@ -92,7 +92,7 @@ struct Convolution {
 };
 
 template <class Packet>
-__global__ void __launch_bounds__(kThreads) short_conv_kernel(ShortConvJob job) {
+__global__ void __launch_bounds__(kThreads, 1) short_conv_kernel(ShortConvJob job) {
   constexpr int kWidth = Packet::kWidth;
   const Tile tile = own_tile<kWidth>(job.x);
   if (tile.begin >= tile.end) return;
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) short_conv_kernel(ShortConvJob job) 
 // A token's input gradient is complete kHalo tokens later, so the walk goes that far past the tile.
 // The weight gradient of the tile's own tokens goes to its row of `parts`.
 template <class Packet>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     short_conv_backward_kernel(ShortConvBackwardJob job, Matrix parts) {
   constexpr int kWidth = Packet::kWidth;
   const Tile tile = own_tile<kWidth>(job.x);

@@ -54,7 +54,8 @@ void set_usable_bytes(void* allocation, size_t bytes);
 // Whether a pointer argument is neither null nor visible to the device.
 bool is_host_pointer(const void* argument);
 
-// Whether an 8-byte word of a struct argument is the address of ordinary host memory.
-bool contains_host_address(const void* argument, size_t bytes);
+// Whether an 8-byte word of a struct argument is the address of ordinary host memory. Words that
+// differ in `without_padding` are no pointers.
+bool contains_host_address(const void* argument, const void* without_padding, size_t bytes);
 
 }  // namespace amaxis::emulator

@@ -10,7 +10,7 @@
 namespace amaxis::cuda::hw {
 
 template <class Param>
-bool holds_host_pointer(Param argument) {
+bool holds_host_pointer(const Param& argument) {
   static_assert(std::is_trivially_copyable_v<Param>, "kernel arguments are copied as bytes");
   if constexpr (std::is_pointer_v<Param>) {
     return emulator::is_host_pointer(argument);
@@ -18,8 +18,9 @@ bool holds_host_pointer(Param argument) {
 #if __has_builtin(__builtin_clear_padding)
   if constexpr (std::is_class_v<Param> && alignof(Param) >= alignof(void*)) {
     // On a copy: where padding follows a long array, g++ 12 clears the wrong bytes.
-    __builtin_clear_padding(&argument);
-    return emulator::contains_host_address(&argument, sizeof(Param));
+    Param cleared = argument;
+    __builtin_clear_padding(&cleared);
+    return emulator::contains_host_address(&argument, &cleared, sizeof(Param));
   }
 #endif
   return false;
