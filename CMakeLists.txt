@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(amaxis VERSION 0.1.0 DESCRIPTION "FP8 training layers for C++ loops" LANGUAGES CXX)
 
 set(AMAXIS_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if there is a toolkit")
-option(AMAXIS_TOOLS "Build the amaxis command and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(AMAXIS_TOOLS "Build the amaxis command" ${PROJECT_IS_TOP_LEVEL})
 option(AMAXIS_TESTS "Build the tests, and the emulator if there is a toolkit" ${PROJECT_IS_TOP_LEVEL})
 option(AMAXIS_WERROR "Treat warnings as errors" OFF)
 
