@@ -46,8 +46,11 @@ HWY_FLATTEN std::uint32_t amax_bits_of(const Matrix& x) {
     }
     widen_into_max(x.row<T>(row) + whole, x.columns - whole);
   }
+  // Not straight from the vector: taking its address would keep it in memory in the loop above.
+  Bits stored_lanes[kStoredLanes];
+  hn::StoreU(stored_max, kStored, stored_lanes);
   T lanes[kStoredLanes];
-  hwy::CopyBytes<sizeof lanes>(&stored_max, lanes);
+  std::memcpy(lanes, stored_lanes, sizeof lanes);
   widen_into_max(lanes, kStoredLanes);
   return largest_bits(widened_max);
 }
@@ -58,11 +61,26 @@ std::uint32_t amax_bits(const Matrix& x) {
   return bits;
 }
 
+// round_magnitudes() in fewer steps: the code is the low byte, below unspecified bits.
+template <DType kFormat>
+HWY_INLINE Ints round_to_low_byte(Ints magnitude) {
+  constexpr int kDropped = 23 - format_of(kFormat).mantissa_bits;
+  constexpr std::uint32_t kSmallestNormal = (128u - format_of(kFormat).bias) << 23;
+  constexpr std::uint32_t kAnchor = kDropped << 23;
+  // The anchor's last bits cancel the bias of the exponent that is added to the significand.
+  constexpr std::uint32_t kUnbias = -((kSmallestNormal + kAnchor) >> kDropped) & 0xFF;
+  static_assert(kUnbias % 2 == 0, "ties must still go to even");
+  const Ints exponent = hn::Max(magnitude & splat_bits(kInfinityBits), splat_bits(kSmallestNormal));
+  const Floats anchor = as_floats(exponent + splat_bits(kAnchor + kUnbias));
+  const Ints sum = as_bits(as_floats(magnitude) + anchor);
+  return sum + hn::ShiftRight<kDropped>(sum);
+}
+
 // Right wherever the quotient is finite.
 template <DType kFormat>
 HWY_INLINE Ints encode_finite(Floats values, Ints quotient_bits) {
   const Ints largest = as_bits(splat(format_of(kFormat).largest));
-  const Ints codes = round_magnitudes<kFormat>(hn::Min(quotient_bits, largest));
+  const Ints codes = round_to_low_byte<kFormat>(hn::Min(quotient_bits, largest));
   return hn::OrAnd(codes, shift_in_zeros<24>(as_bits(values)), splat_bits(0x80));
 }
 
@@ -79,7 +97,7 @@ HWY_INLINE Ints mend_non_finite(Ints codes, Ints quotient_bits) {
 }
 
 HWY_INLINE void store_codes(Ints codes, std::uint8_t* to, std::int64_t count) {
-  const auto bytes = hn::U8FromU32(hn::BitCast(kWords, codes));
+  const auto bytes = hn::TruncateTo(kBytes, hn::BitCast(kWords, codes));
   if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(bytes, kBytes, to);
   std::uint8_t lanes[kLanes];
   hn::StoreU(bytes, kBytes, lanes);
