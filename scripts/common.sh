@@ -112,7 +112,11 @@ with_build_lock() {
 
 # configure [CMAKE_OPTION...]: silent unless it fails.
 configure() {
-  local options=("$@") output
+  local options=("$@") output version
+  version=$(cmake --version | awk 'NR == 1 { print $3 }')
+  sort -CV <<<$'3.25\n'"$version" ||
+    die "CMake $version is too old: amaxis needs CMake 3.25, g++ 12, fmt 9 and Highway 1.0.3," \
+      "as in Debian 12 and Ubuntu 24.04"
   [[ $(cached_setting CMAKE_HOME_DIRECTORY) -ef $root ]] || options+=(--fresh -G Ninja)
   output=$(with_build_lock cmake -S "$root" -B "$build" "${options[@]}" 2>&1) && return
   printf '%s\n' "$output" >&2

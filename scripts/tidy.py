@@ -17,10 +17,11 @@ from pathlib import Path
 
 # The emulator's build compiles src/x.cu through the one-line file as_cpp/src/x.cu.cpp.
 WRAPPER_FOLDER = "/as_cpp/"
+EMULATOR_HEADERS = "/tests/emulator/include"
 
 
 def host_flags(build: Path) -> dict[Path, list[str]]:
-    """Each source's flags in its first plain compilation by the host compiler."""
+    """Each source's flags for the host compiler, under the emulator's headers if it is built so."""
     flags: dict[Path, list[str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         file: str = entry["file"]
@@ -29,7 +30,9 @@ def host_flags(build: Path) -> dict[Path, list[str]]:
         if WRAPPER_FOLDER in file:
             file = file.rpartition(WRAPPER_FOLDER)[2].removesuffix(".cpp")
         words = shlex.split(entry["command"])
-        flags.setdefault(Path(file).resolve(), words[1 : words.index("-o")])
+        source = Path(file).resolve()
+        if source not in flags or EMULATOR_HEADERS in entry["command"]:
+            flags[source] = words[1 : words.index("-o")]
     return flags
 
 

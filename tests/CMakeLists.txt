@@ -26,6 +26,10 @@ set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU")
 add_test(NAME check-and-bench COMMAND
   bash ${CMAKE_CURRENT_SOURCE_DIR}/tools/check_and_bench_test.sh $<TARGET_FILE:amaxis-command>)
 
+# scripts/fuzz.sh links this with libFuzzer. Here it is only kept compiling.
+amaxis_add_objects(amaxis_fuzz_target fuzz/tensor_file_fuzz.cpp)
+target_compile_options(amaxis_fuzz_target PRIVATE -O0)
+
 if(AMAXIS_WITH_CUDA)
   add_subdirectory(emulator)
 endif()

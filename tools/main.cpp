@@ -138,7 +138,9 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // a file past the size limit becomes a failed write
   try {
-    return amaxis::tools::run(argc, argv);
+    const int status = amaxis::tools::run(argc, argv);
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
+    std::fputs("amaxis: error: cannot write to standard output\n", stderr);
   } catch (const std::bad_alloc&) {
     std::fputs("amaxis: error: out of memory\n", stderr);
   } catch (const std::exception& error) {

@@ -63,7 +63,9 @@ class CommandTest(unittest.TestCase):
     def losses(self, log: str) -> dict[Any, float]:
         """Each step's loss by its number, and the validation loss."""
         rows = [json.loads(line) for line in (self.folder / log).read_text().splitlines()]
-        losses = {row.get("step", "end"): row.get("loss", row.get("validation_loss")) for row in rows}
+        losses = {
+            row.get("step", "end"): row.get("loss", row.get("validation_loss")) for row in rows
+        }
         self.assertEqual(len(losses), len(rows), "a step is logged twice")
         return losses
 

@@ -1,6 +1,6 @@
 """Bad input gets an error that names the cause, and no file changes."""
 
-from harness import CommandTest
+from harness import PROGRAMS, CommandTest, recipe
 
 
 class BadInput(CommandTest):
@@ -58,3 +58,17 @@ class BadInput(CommandTest):
         self.assert_refused(("--resume", "text.txt"), "text.txt")
         self.assert_refused(("--resume", "ckpt", "--width", 64), "--width is 64", "32")
         self.assert_refused(("--resume", "ckpt", "--steps", 2), "already at step 4")
+
+    def test_a_resume_that_forgets_its_data(self) -> None:
+        command = self.command("--resume", "ckpt", "--checkpoint", "ckpt")
+        before = self.files()
+        result = self.run_command([word for word in command if word not in ("--data", "text.txt")])
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("--data is the built-in text", result.stderr)
+        self.assertEqual(self.files(), before)
+
+    def test_output_that_cannot_be_written(self) -> None:
+        script = f"'{PROGRAMS}/amaxis' recipe '{recipe('delayed')}' >/dev/full"
+        result = self.run_command(["sh", "-c", script])
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("cannot write", result.stderr)

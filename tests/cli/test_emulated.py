@@ -27,7 +27,9 @@ class Emulated(CommandTest):
 
     def test_a_run_resumes_identically_in_another_warp_order_and_on_the_cpu(self) -> None:
         def on_gpu(order: str, *flags: object) -> None:
-            self.train(*SHORT, *ON_GPU, *flags, program="amaxis-emulated", AMAXIS_EMULATOR_ORDER=order)
+            self.train(
+                *SHORT, *ON_GPU, *flags, program="amaxis-emulated", AMAXIS_EMULATOR_ORDER=order
+            )
 
         on_gpu("forward", "--log", "whole")
         on_gpu("reverse", "--log", "log", "--stop-after", 3, "--checkpoint", "ckpt")

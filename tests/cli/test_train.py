@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 
 from harness import PROGRAMS, CommandTest, recipe
 
@@ -39,6 +40,15 @@ class Training(CommandTest):
         self.assertRegex(result.stdout, r"(?s)^device: CPU.*validation loss: 5\..*sample:")
         self.assertNotIn("\x1b", result.stdout)
 
+    def test_a_log_on_standard_output_erases_nothing(self) -> None:
+        (self.folder / "out").write_text("earlier\n")
+        for name in ("-", "/dev/stdout"):
+            with (self.folder / "out").open("a") as out:
+                subprocess.run(self.command("--log", name), cwd=self.folder, stdout=out, check=True)
+        text = (self.folder / "out").read_text()
+        self.assertTrue(text.startswith("earlier\ndevice:"))
+        self.assertEqual(text.count('{"step": 12,'), 2)
+
     def test_an_override_that_matches_no_layer_is_reported(self) -> None:
         (self.folder / "r.json").write_text('{"overrides": [{"layers": "haed", "margin": 1}]}')
         self.assertIn("'haed' matches no layer", self.train("--recipe", "r.json"))
@@ -48,7 +58,7 @@ class Resuming(CommandTest):
     def saved_step(self) -> int:
         result = self.run_command([str(PROGRAMS / "amaxis"), "inspect", "ckpt", "--json"])
         self.assertEqual(result.returncode, 0, result.stderr)
-        return json.loads(result.stdout)["layers"][0]["step"]
+        return int(json.loads(result.stdout)["layers"][0]["step"])
 
     def assert_goes_on_identically(self, *flags: object) -> None:
         stop = ("--stop-after", self.saved_step() + 4)
@@ -71,6 +81,13 @@ class Resuming(CommandTest):
         self.assertEqual(process.wait(), 130)
         self.assert_goes_on_identically(*flags)
 
+    def test_a_hang_up_saves(self) -> None:
+        process = self.start("--steps", 10**6, "--checkpoint", "ckpt", "--log", "log")
+        self.wait_until(process, lambda: self.files().get("log"))
+        process.send_signal(signal.SIGHUP)
+        self.assertEqual(process.wait(), 129)
+        self.assertGreater(self.saved_step(), 0)
+
     def test_a_run_killed_while_saving_goes_on_identically(self) -> None:
         flags = ("--steps", 10**6, "--width", 192)
 
@@ -78,7 +95,9 @@ class Resuming(CommandTest):
             names = {path.name for path in self.folder.iterdir()}
             return "ckpt" in names and bool(names - {"ckpt", "log", "text.txt"})
 
-        process = self.start(*flags, "--checkpoint", "ckpt", "--checkpoint-every", 1, "--log", "log")
+        process = self.start(
+            *flags, "--checkpoint", "ckpt", "--checkpoint-every", 1, "--log", "log"
+        )
         self.wait_until(process, is_saving)
         process.kill()
         process.wait()
@@ -88,5 +107,6 @@ class Resuming(CommandTest):
         self.train("--recipe", recipe("bf16"), "--checkpoint", "ckpt", "--log", "log")
         output = self.train("--steps", 20, "--resume", "ckpt", "--log", "log")
         self.assertIn("--steps is 20, but ckpt was saved with 12", output)
+        self.assertIn("note: --recipe", output)
         losses = self.losses("log")
         self.assertLess(losses[20], losses[1])

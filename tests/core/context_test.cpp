@@ -25,6 +25,15 @@ TEST_P(Core, ASizeTooLargeForMemoryIsAnErrorAndTheContextGoesOn) {
   EXPECT_EQ(floats(Tensor::zeros(ctx(), DType::f32, {2})), (std::vector<float>{0, 0}));
 }
 
+TEST_P(Core, SmallerBatchesReuseTheBlocksOfALargerOne) {
+  const std::int64_t before = ctx().stats().system_allocations;
+  for (std::int64_t tokens = 4096; tokens >= 1024; tokens -= 100) {
+    const Tensor x(ctx(), DType::bf16, {tokens, 64});
+    const Tensor y(ctx(), DType::bf16, {tokens, 64});
+  }
+  EXPECT_EQ(ctx().stats().system_allocations, before + 2);
+}
+
 TEST_P(Core, ATensorMayOutliveItsContext) {
   auto other = make_context();
   const Tensor survivor = from_floats(*other, std::vector<float>{3}, DType::f32, {1});

@@ -14,12 +14,13 @@ constexpr const char* kVersion = "1";
 struct Setting {
   std::string flag;
   std::string value;
-  bool shapes_the_model = false;
+  bool must_match = false;
 
   std::string key() const { return "train." + flag; }
 };
 
-std::vector<Setting> settings_of(const TrainFlags& flags, const Corpus& corpus) {
+std::vector<Setting> settings_of(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+  const std::string recipe = trainer.model().linears().front()->recipe().to_json();
   return {{"blocks", fmt::format("{}", fmt::join(flags.model.blocks, ",")), true},
           {"width", fmt::to_string(flags.model.width), true},
           {"heads", fmt::to_string(flags.model.heads), true},
@@ -29,7 +30,10 @@ std::vector<Setting> settings_of(const TrainFlags& flags, const Corpus& corpus) 
           {"steps", fmt::to_string(flags.steps)},
           {"lr", fmt::to_string(flags.learning_rate)},
           {"seed", fmt::to_string(flags.seed)},
-          {"data", corpus.fingerprint()}};
+          {"recipe", fmt::format("a recipe with hash {:016x}", std::hash<std::string>{}(recipe))},
+          // Forgetting --data would train on the built-in text, and overwrite the checkpoint.
+          {"data", flags.data.empty() ? "the built-in text" : corpus.fingerprint(),
+           flags.data.empty()}};
 }
 
 const std::string& metadata_at(const TensorFile& file, const std::string& key) {
@@ -47,7 +51,7 @@ void write_checkpoint(Trainer& trainer, const TrainFlags& flags, const Corpus& c
   TensorFile file;
   trainer.save(file);
   file.metadata()[kVersionKey] = kVersion;
-  for (const Setting& setting : settings_of(flags, corpus)) {
+  for (const Setting& setting : settings_of(trainer, flags, corpus)) {
     file.metadata()[setting.key()] = setting.value;
   }
   file.save(flags.checkpoint);
@@ -59,12 +63,12 @@ void resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
     throw Error(fmt::format("--resume: {} has format version {}, and this release reads only {}",
                             flags.resume, printable(version), kVersion));
   }
-  for (const Setting& setting : settings_of(flags, corpus)) {
+  for (const Setting& setting : settings_of(trainer, flags, corpus)) {
     const std::string& saved = metadata_at(file, setting.key());
     if (saved == setting.value) continue;
     const std::string difference = fmt::format("--{} is {}, but {} was saved with {}", setting.flag,
                                                setting.value, flags.resume, printable(saved));
-    if (setting.shapes_the_model) throw Error(difference);
+    if (setting.must_match) throw Error(difference);
     fmt::print(stderr, "amaxis: note: {}\n", difference);
   }
   trainer.load(file);

@@ -7,8 +7,8 @@ namespace amaxis::tools {
 /// Writes `--checkpoint`: the trainer's state, and the flags that it came from.
 void write_checkpoint(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus);
 
-/// Loads `--resume`. Another model shape is an error. Other changed flags only get a note, since
-/// the run can go on, though not as the first would have.
+/// Loads `--resume`. Another model shape, or leaving out --data, is an error. Other changed flags
+/// only get a note, since the run can go on, though not as the first would have.
 void resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus);
 
 }  // namespace amaxis::tools

@@ -30,17 +30,24 @@ std::uintmax_t bytes_up_to(const std::string& path, std::int64_t last_step) {
   return bytes;
 }
 
+bool is_a_standard_stream(const std::string& path) {
+  std::error_code closed;
+  return std::filesystem::equivalent(path, "/dev/stdout", closed) ||
+         std::filesystem::equivalent(path, "/dev/stderr", closed);
+}
+
 Error write_error(const std::string& path) {
   return Error(fmt::format("--log: cannot write {}: {}", path, std::strerror(errno)));
 }
 
 }  // namespace
 
-RunLog::RunLog(std::string path, std::int64_t steps_done) : path_(std::move(path)) {
+RunLog::RunLog(std::string path, std::int64_t steps_done)
+    : path_(path == "-" ? "/dev/stdout" : std::move(path)) {
   if (path_.empty()) return;
   file_.open(path_, std::ios::app);
   if (!file_) throw write_error(path_);
-  if (std::filesystem::is_regular_file(path_)) {
+  if (std::filesystem::is_regular_file(path_) && !is_a_standard_stream(path_)) {
     std::filesystem::resize_file(path_, steps_done > 0 ? bytes_up_to(path_, steps_done) : 0);
   }
 }

@@ -19,7 +19,7 @@ constexpr std::string_view kDefaultRecipe =
 
 volatile std::sig_atomic_t received_signal = 0;
 
-// While it lives, Ctrl-C and SIGTERM only ask the loop to stop after its step.
+// While it lives, Ctrl-C, SIGTERM and a hang-up only ask the loop to stop after its step.
 class StopRequests {
  public:
   StopRequests() {
@@ -33,6 +33,7 @@ class StopRequests {
   static void handle_with(void (*handler)(int)) {
     std::signal(SIGINT, handler);
     std::signal(SIGTERM, handler);
+    if (std::signal(SIGHUP, handler) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // under nohup
   }
 };
 

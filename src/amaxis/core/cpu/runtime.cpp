@@ -7,9 +7,8 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
-#include <limits>
 
+#include "amaxis/core/cpu/system_memory.h"
 #include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/fail.h"
 #include "amaxis/core/internal/portable.h"
@@ -39,18 +38,6 @@ Target choose_target(const std::string& name) {
   }
   if (name.empty()) fail("this CPU is too old: the kernels need SSE4.2");
   fail("Context: cpu_target: expected one of {}, got '{}'", fmt::join(cpu_targets(), ", "), name);
-}
-
-// What can be allocated without swapping. Linux grants more, and kills the process on use.
-std::int64_t available_system_memory() {
-  std::ifstream meminfo("/proc/meminfo");
-  std::string key;
-  std::int64_t kibibytes = 0;
-  while (meminfo >> key >> kibibytes) {
-    if (key == "MemAvailable:") return kibibytes * 1024;
-    meminfo.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-  }
-  return std::numeric_limits<std::int64_t>::max() / 2;
 }
 
 void* allocate_host(std::int64_t bytes) {

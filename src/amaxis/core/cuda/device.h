@@ -28,6 +28,7 @@ class DeviceGuard {
 cudaStream_t stream_of(const Context& ctx);
 int compute_capability(const Context& ctx);  // 90 for 9.0
 int multiprocessor_count(const Context& ctx);
+int shared_bytes_per_block(const Context& ctx);  // the most that a kernel can ask for
 
 // Device words for counters and maxima across blocks. They are zero between operations: the last
 // block to use them clears them, which saves a memset for each launch.

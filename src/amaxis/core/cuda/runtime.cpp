@@ -39,6 +39,7 @@ class CudaRuntime final : public Runtime {
   CudaRuntime(int index, const ContextOptions& options)
       : capability(capability_of(index)),
         multiprocessors(attribute_of(index, cudaDevAttrMultiProcessorCount)),
+        shared_bytes(attribute_of(index, cudaDevAttrMaxSharedMemoryPerBlockOptin)),
         index_(index) {
     // Left current, unlike in later calls. Switching back to a default that the program never
     // chose would take memory on GPU 0 in every process of a multi-GPU job.
@@ -46,7 +47,8 @@ class CudaRuntime final : public Runtime {
     if (options.stream) {
       stream_ = static_cast<cudaStream_t>(*options.stream);
     } else {
-      check_status(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
+      // A blocking stream, so that a loop's plain cudaMemcpy and launches stay in order with it.
+      check_status(cudaStreamCreateWithFlags(&stream_, cudaStreamDefault), "cudaStreamCreate");
       own_stream_.reset(stream_);
     }
     constexpr std::int64_t kBytes = kZeroedWords * sizeof(std::uint32_t);
@@ -112,6 +114,7 @@ class CudaRuntime final : public Runtime {
 
   const int capability;
   const int multiprocessors;
+  const int shared_bytes;
   std::unique_ptr<void, Free> zeroed;
   Blas blas;
 
@@ -184,6 +187,10 @@ int compute_capability(const Context& ctx) {
 
 int multiprocessor_count(const Context& ctx) {
   return runtime_of(ctx).multiprocessors;
+}
+
+int shared_bytes_per_block(const Context& ctx) {
+  return runtime_of(ctx).shared_bytes;
 }
 
 std::uint32_t* zeroed_words(const Context& ctx) {

@@ -50,13 +50,24 @@ void* Pool::allocate(std::int64_t bytes) {
   return data;
 }
 
-void* Pool::take_block(std::int64_t block_bytes) {
-  SizeClass& size_class = classes_[block_bytes];
-  if (!size_class.free_blocks.empty()) {
-    void* block = size_class.free_blocks.back();
-    size_class.free_blocks.pop_back();
+// Larger blocks serve too, or batches of varying size would leave blocks in every class. The limit
+// keeps a small tensor that lives long from holding a large block.
+void* Pool::take_cached_block(std::int64_t block_bytes) {
+  constexpr std::int64_t kMaxOversize = 4;
+  for (auto fit = classes_.lower_bound(block_bytes);
+       fit != classes_.end() && fit->first <= kMaxOversize * block_bytes; ++fit) {
+    std::vector<void*>& free_blocks = fit->second.free_blocks;
+    if (free_blocks.empty()) continue;
+    void* block = free_blocks.back();
+    free_blocks.pop_back();
     return block;
   }
+  return nullptr;
+}
+
+void* Pool::take_block(std::int64_t block_bytes) {
+  if (void* cached = take_cached_block(block_bytes)) return cached;
+  SizeClass& size_class = classes_[block_bytes];
   size_class.free_blocks.reserve(std::bit_ceil(size_class.blocks + 1));
   void* block = runtime_.allocate(block_bytes);
   if (block == nullptr) {
@@ -64,6 +75,7 @@ void* Pool::take_block(std::int64_t block_bytes) {
     block = runtime_.allocate(block_bytes);
   }
   if (block != nullptr) {
+    class_of_block_[block] = &size_class;
     ++size_class.blocks;
     ++system_allocations_;
   }
@@ -77,7 +89,7 @@ void Pool::deallocate(void* data, std::int64_t bytes) noexcept {
     user_allocator_->deallocate(data, bytes);
   } else {
     runtime_.note_lent(data, 0);
-    classes_.find(block_size(bytes))->second.free_blocks.push_back(data);
+    class_of_block_.find(data)->second->free_blocks.push_back(data);
   }
 }
 
@@ -85,6 +97,7 @@ void Pool::release_cached() noexcept {
   for (auto& [block_bytes, size_class] : classes_) {
     for (void* block : size_class.free_blocks) {
       runtime_.deallocate(block);
+      class_of_block_.erase(block);
     }
     size_class.blocks -= size_class.free_blocks.size();
     size_class.free_blocks.clear();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "amaxis/core/allocator.h"
@@ -11,7 +12,7 @@
 namespace amaxis {
 
 /// Keeps freed blocks by size class. All of a context's work is on one stream, so a freed block can
-/// be handed out again at once. A step that repeats the last one's requests allocates nothing.
+/// be handed out again at once. Steps that repeat the same requests soon allocate nothing.
 class Pool {
  public:
   /// With a user's allocator, the pool only passes requests on and counts them.
@@ -36,12 +37,14 @@ class Pool {
     std::size_t blocks = 0;
   };
 
+  void* take_cached_block(std::int64_t block_bytes);
   void* take_block(std::int64_t block_bytes);
 
   Runtime& runtime_;
   Device device_;
   std::shared_ptr<Allocator> user_allocator_;
   std::map<std::int64_t, SizeClass> classes_;
+  std::unordered_map<void*, SizeClass*> class_of_block_;
   std::int64_t system_allocations_ = 0;
   std::int64_t bytes_in_use_ = 0;
   std::int64_t peak_bytes_in_use_ = 0;

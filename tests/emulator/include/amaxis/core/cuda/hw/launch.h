@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <tuple>
 #include <type_traits>
 
 #include "amaxis/core/cuda/hw/builtins.h"
@@ -13,7 +14,7 @@ template <class Param>
 bool holds_host_pointer(const Param& argument) {
   static_assert(std::is_trivially_copyable_v<Param>, "kernel arguments are copied as bytes");
   if constexpr (std::is_pointer_v<Param>) {
-    return emulator::is_host_pointer(argument);
+    return emulator::is_host_pointer(static_cast<const void*>(argument));
   }
 #if __has_builtin(__builtin_clear_padding)
   if constexpr (std::is_class_v<Param> && alignof(Param) >= alignof(void*)) {
@@ -29,7 +30,7 @@ bool holds_host_pointer(const Param& argument) {
 template <class... Params>
 cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
                    cudaStream_t stream, Params... args) {
-  static_assert((sizeof(Params) + ... + 0) <= 32764, "too many bytes of kernel arguments");
+  static_assert(sizeof(std::tuple<Params...>) <= 32764, "too many bytes of kernel arguments");
   const emulator::KernelLaunch launch = {
       .kernel = reinterpret_cast<const void*>(kernel),
       .grid = grid,
