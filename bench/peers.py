@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times amaxis and PyTorch in turn on the same work, and prints the ratios beside their targets.
 
-Needs PyTorch, and times torchao too on a GPU if it can be imported. A missed target is reported,
-but is not an error.
+Needs PyTorch. Peers from transformers and torchao are timed if those can be imported. A missed
+target is reported, but is not an error.
 """
 
 import argparse
@@ -34,6 +34,7 @@ class Comparison:
     target: float | None = None  # the least ratio of the peer's time to amaxis's
 
 
+OPTIONAL_PACKAGES = ["torchao", "transformers"]  # a peer that needs one has it in its name
 CASTS = ["quantize_current", "quantize_delayed"]
 COMPARISONS = {
     "cpu": [
@@ -42,6 +43,10 @@ COMPARISONS = {
         Comparison("scaled_mm", "_scaled_mm", 2.5),
         Comparison("scaled_mm", "BF16 matmul", 0.9),
         Comparison("linear", "emulated FP8 linear", 1.25),
+        Comparison("attention", "SDPA", 1.6),
+        Comparison("paged_decode", "copy of as many bytes", 0.7),
+        Comparison("paged_prefill", "SDPA", 1.3),
+        Comparison("train_step", "transformers' Llama", 1.5),
     ],
     "cuda": [
         *(Comparison(cast, "copy of as many bytes", 0.9) for cast in CASTS),
@@ -52,6 +57,13 @@ COMPARISONS = {
         Comparison("linear", "FP8 linear's floor", 0.95),
         Comparison("linear", "BF16 linear"),
         Comparison("linear", "torchao linear"),
+        Comparison("attention_forward", "flash SDPA forward", 1.0),
+        Comparison("attention", "flash SDPA", 1.0),
+        Comparison("attention", "cuDNN SDPA"),
+        Comparison("attention_deterministic", "flash SDPA"),
+        Comparison("paged_decode", "copy of as many bytes", 0.9),
+        Comparison("paged_mla_decode", "copy of as many bytes", 0.9),
+        Comparison("paged_prefill", "flash SDPA"),
     ],
 }
 
@@ -88,12 +100,16 @@ def choose_comparisons(device: str, names: list[str]) -> list[Comparison]:
     for name in names:
         if name not in known:
             sys.exit(f"peers.py: error: expected one of {', '.join(known)}, got '{name}'")
-    has_torchao = importlib.util.find_spec("torchao") is not None
-    return [
-        row
-        for row in COMPARISONS[device]
-        if row.benchmark in (names or known) and (has_torchao or "torchao" not in row.peer)
-    ]
+    absent = [package for package in OPTIONAL_PACKAGES if importlib.util.find_spec(package) is None]
+    chosen = []
+    for row in COMPARISONS[device]:
+        if row.benchmark not in (names or known):
+            continue
+        if any(package in row.peer for package in absent):
+            print(f"left out, as it is not installed: {row.peer}", file=sys.stderr)
+        else:
+            chosen.append(row)
+    return chosen
 
 
 def time_amaxis(arguments: argparse.Namespace, rows: list[Comparison]) -> dict[str, Record]:

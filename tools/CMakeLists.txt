@@ -12,7 +12,8 @@ add_custom_command(OUTPUT ${builtin_source}
   DEPENDS ${builtin_files} ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake VERBATIM)
 
 # The model and its loop, which the tests drive too.
-file(GLOB trainer_sources CONFIGURE_DEPENDS train/model/*.cpp train/corpus.cpp train/trainer.cpp)
+file(GLOB trainer_sources CONFIGURE_DEPENDS train/model/*.cpp
+  train/corpus.cpp train/generate.cpp train/trainer.cpp)
 amaxis_add_objects(amaxis_trainer ${trainer_sources} ${builtin_source})
 target_include_directories(amaxis_trainer PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_trainer PRIVATE -O1)

@@ -88,7 +88,7 @@ if(AMAXIS_EMULATOR_SANITIZERS)
   set(planted_bugs ${CMAKE_CURRENT_SOURCE_DIR}/planted_bugs_test.cu)
   set(common -DAMAXIS_EMULATOR_SANITIZED -g1)
   amaxis_add_emulated_variant(asan TESTS ${planted_bugs}
-    FLAGS ${common} -fsanitize=address,undefined -fno-sanitize-recover=all)
+    FLAGS ${common} -fsanitize=address,undefined,bounds-strict -fno-sanitize-recover=all)
   amaxis_add_emulated_variant(tsan TESTS ${planted_bugs} FLAGS ${common} -fsanitize=thread)
   amaxis_add_emulated_test(asan 90 reverse)
   amaxis_add_emulated_test(tsan 90 shuffled)

@@ -9,7 +9,8 @@ namespace {
 
 std::vector<Benchmark> all_benchmarks() {
   std::vector<Benchmark> all;
-  for (const auto family : {fp8_benchmarks}) {
+  for (const auto family :
+       {fp8_benchmarks, attention_benchmarks, paged_benchmarks, train_benchmarks}) {
     const std::vector<Benchmark> benchmarks = family();
     all.insert(all.end(), benchmarks.begin(), benchmarks.end());
   }

@@ -64,7 +64,16 @@ class Bench {
   Measurement measurement_;
 };
 
+/// Dense and paged attention do the same work.
+inline std::vector<Dimension> attention_dimensions() {
+  return {
+      {"batch", 1, 2, 1}, {"heads", 8, 16, 2}, {"tokens", 2048, 8192, 40}, {"size", 128, 128, 64}};
+}
+
 // Each family's file defines its list, and bench.cpp joins them.
 std::vector<Benchmark> fp8_benchmarks();
+std::vector<Benchmark> attention_benchmarks();
+std::vector<Benchmark> paged_benchmarks();
+std::vector<Benchmark> train_benchmarks();
 
 }  // namespace amaxis::tools

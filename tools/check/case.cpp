@@ -23,6 +23,15 @@ constexpr std::string_view kExpectedPrefix = "out.";
   throw Error(fmt::format("params.{}: expected {}, got '{}'", key, expected, got));
 }
 
+template <typename Number>
+Number parse_number(const std::string& key, const std::string& digits, std::string_view kind) {
+  const char* end = digits.data() + digits.size();
+  Number value = 0;
+  const auto parsed = std::from_chars(digits.data(), end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end) refuse_param(key, kind, digits);
+  return value;
+}
+
 const std::string& metadata(const TensorFile& file, const std::string& key) {
   const auto found = file.metadata().find(key);
   if (found == file.metadata().end()) throw Error("not a case: its metadata has no '" + key + "'");
@@ -72,12 +81,11 @@ bool Params::flag(const std::string& key) const {
 }
 
 int Params::integer(const std::string& key) const {
-  const std::string& digits = text(key);
-  const char* end = digits.data() + digits.size();
-  int value = 0;
-  const auto parsed = std::from_chars(digits.data(), end, value);
-  if (parsed.ec != std::errc() || parsed.ptr != end) refuse_param(key, "a whole number", digits);
-  return value;
+  return parse_number<int>(key, text(key), "a whole number");
+}
+
+float Params::number(const std::string& key) const {
+  return parse_number<float>(key, text(key), "a number");
 }
 
 DType Params::dtype(const std::string& key) const {

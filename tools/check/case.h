@@ -16,6 +16,7 @@ struct Params {
   const std::string& text(const std::string& key) const;
   bool flag(const std::string& key) const;
   int integer(const std::string& key) const;
+  float number(const std::string& key) const;
   DType dtype(const std::string& key) const;
 
   std::map<std::string, std::string> values;

@@ -26,6 +26,10 @@ std::vector<Operator> all_operators() {
       cross_entropy_operator(),     //
       short_conv_operator(),        //
       adamw_operator(),             //
+      attention_operator(),         //
+      paged_attention_operator(),   //
+      paged_mla_operator(),         //
+      paged_append_operator(),      //
   };
 }
 

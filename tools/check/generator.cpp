@@ -41,6 +41,10 @@ Matrix Generator::input(const std::string& name, const Matrix& values, DType dty
   return reference::read(host_, stored);
 }
 
+Matrix Generator::random_input(const std::string& name, DType dtype, const Shape& shape) {
+  return input(name, random(shape.with(-1, 1).elements(), shape[-1]), dtype, shape);
+}
+
 void Generator::input(const std::string& name, const Codes& bytes, const Shape& shape) {
   case_.tensors.put(host_, "in." + name, TensorView(bytes.data(), DType::u8, Device::cpu(), shape));
 }
@@ -48,6 +52,12 @@ void Generator::input(const std::string& name, const Codes& bytes, const Shape& 
 void Generator::input(const std::string& name, std::span<const std::int64_t> integers) {
   case_.tensors.put(host_, "in." + name,
                     TensorView(integers.data(), DType::i64, Device::cpu(), {std::ssize(integers)}));
+}
+
+void Generator::input(const std::string& name, const std::vector<std::int32_t>& integers,
+                      const Shape& shape) {
+  case_.tensors.put(host_, "in." + name,
+                    TensorView(integers.data(), DType::i32, Device::cpu(), shape));
 }
 
 void Generator::expect(const std::string& name, const Matrix& values, double max_error) {

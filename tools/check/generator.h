@@ -40,8 +40,12 @@ class Generator {
   /// Both return the values as they are stored. The shape defaults to that of `values`.
   Matrix input(const std::string& name, const Matrix& values, DType dtype);
   Matrix input(const std::string& name, const Matrix& values, DType dtype, const Shape& shape);
+  /// Normally distributed, and returned as [rows, last axis].
+  Matrix random_input(const std::string& name, DType dtype, const Shape& shape);
   void input(const std::string& name, const reference::Codes& bytes, const Shape& shape);
   void input(const std::string& name, std::span<const std::int64_t> integers);
+  void input(const std::string& name, const std::vector<std::int32_t>& integers,
+             const Shape& shape);
 
   /// Calls with the same name add to the result, in row-major order.
   void expect(const std::string& name, const Matrix& values, double max_error = 0);

@@ -31,5 +31,9 @@ Operator embedding_operator();
 Operator cross_entropy_operator();
 Operator short_conv_operator();
 Operator adamw_operator();
+Operator attention_operator();
+Operator paged_attention_operator();
+Operator paged_mla_operator();
+Operator paged_append_operator();
 
 }  // namespace amaxis::tools

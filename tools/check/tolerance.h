@@ -39,4 +39,10 @@ inline double rounding_limit(double norm, std::int64_t elements, DType dtype) {
   return (dtype == DType::bf16 ? 0x1p-8 : 0x1p-24) * norm;
 }
 
+/// For attention's results on random inputs. The output, the weights, their gradients and the
+/// result are each rounded to `dtype`, which on average loses well under half the most that it can.
+inline double attention_limit(double norm, DType dtype) {
+  return 0x1p-18 * norm + 2 * rounding_limit(norm, 0, dtype);
+}
+
 }  // namespace amaxis::tools

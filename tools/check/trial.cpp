@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "amaxis/core/copy.h"
+#include "amaxis/core/error.h"
 
 namespace amaxis::tools {
 namespace {
@@ -78,6 +79,16 @@ bool Trial::has_input(const std::string& name) const {
 
 TensorView Trial::host_input(const std::string& name) const {
   return case_.tensors.at("in." + name);
+}
+
+std::vector<std::int64_t> Trial::integers(const std::string& name) const {
+  const TensorView host = host_input(name);
+  if (host.dtype() == DType::i32)
+    return {host.data<std::int32_t>(), host.data<std::int32_t>() + host.elements()};
+  if (host.dtype() == DType::i64)
+    return {host.data<std::int64_t>(), host.data<std::int64_t>() + host.elements()};
+  throw Error(
+      fmt::format("in.{}: expected dtype i32 or i64, got {}", name, to_string(host.dtype())));
 }
 
 TensorView Trial::input(const std::string& name) {

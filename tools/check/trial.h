@@ -24,6 +24,8 @@ class Trial {
   bool expects(const std::string& name) const { return case_.expected.contains(name); }
 
   TensorView host_input(const std::string& name) const;
+  /// An i32 or i64 input.
+  std::vector<std::int64_t> integers(const std::string& name) const;
   /// A copy on the device.
   TensorView input(const std::string& name);
   /// No tensor if the case has none of that name.
@@ -32,6 +34,9 @@ class Trial {
   /// Device memory for a result, filled with NaN. Asking for the same name again gives the result's
   /// next piece, in row-major order.
   TensorView result(const std::string& name, DType dtype, const Shape& shape);
+  TensorView result_like(const std::string& name, const TensorView& other) {
+    return result(name, other.dtype(), other.shape());
+  }
   /// A result that starts as a copy of `initial`, which is on the host or the device.
   TensorView result_from(const std::string& name, const TensorView& initial);
 

@@ -1,21 +1,12 @@
 #include "train/evaluate.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "amaxis/core/copy.h"
 #include "amaxis/layers/cross_entropy.h"
 
 namespace amaxis::tools {
 namespace {
-
-Tensor upload_bytes(Context& ctx, std::string_view text) {
-  const auto* first = reinterpret_cast<const std::uint8_t*>(text.data());
-  const std::vector<std::int32_t> bytes(first, first + text.size());
-  Tensor tensor(ctx, DType::i32, {std::ssize(bytes)});
-  copy(ctx, TensorView(bytes.data(), DType::i32, Device::cpu(), tensor.shape()), tensor);
-  return tensor;
-}
 
 // Windows of `length`; the last may be shorter.
 SequencePlan windows_of(Context& ctx, std::int64_t tokens, std::int64_t length) {
@@ -24,15 +15,6 @@ SequencePlan windows_of(Context& ctx, std::int64_t tokens, std::int64_t length) 
     offsets.push_back(std::min(offsets.back() + length, tokens));
   }
   return {ctx, offsets};
-}
-
-char draw_byte(std::vector<float> logits, std::mt19937_64& generator) {
-  constexpr float kTemperature = 0.8f;
-  const float largest = *std::max_element(logits.begin(), logits.end());
-  for (float& logit : logits) {
-    logit = std::exp((logit - largest) / kTemperature);
-  }
-  return static_cast<char>(std::discrete_distribution<>(logits.begin(), logits.end())(generator));
 }
 
 }  // namespace
@@ -51,20 +33,6 @@ double validation_loss(Context& ctx, Model& model, const TrainFlags& flags, std:
     total += to_floats(ctx, loss)[0];
   }
   return total / static_cast<double>(predictions);
-}
-
-std::string generate(Context& ctx, Model& model, const TrainFlags& flags, std::string_view prompt) {
-  constexpr std::int64_t kMaxContext = 64;  // each byte reruns the model on this many
-  std::mt19937_64 generator(flags.seed);
-  std::string text(prompt);
-  for (std::int64_t i = 0; i < flags.sample; ++i) {
-    const std::int64_t tokens = std::min({std::ssize(text), flags.length, kMaxContext});
-    const SequencePlan plan = SequencePlan::uniform(ctx, 1, tokens);
-    const Tensor logits =
-        model.forward({ctx, plan}, upload_bytes(ctx, text.substr(text.size() - tokens)));
-    text += draw_byte(to_floats(ctx, logits.select(0, tokens - 1)), generator);
-  }
-  return text;
 }
 
 }  // namespace amaxis::tools

@@ -10,7 +10,4 @@ namespace amaxis::tools {
 /// Nats per byte over `text`, read in windows and microbatches of the training sizes.
 double validation_loss(Context& ctx, Model& model, const TrainFlags& flags, std::string_view text);
 
-/// `prompt`, then `flags.sample` bytes drawn from the model.
-std::string generate(Context& ctx, Model& model, const TrainFlags& flags, std::string_view prompt);
-
 }  // namespace amaxis::tools

@@ -12,6 +12,7 @@ struct ModelShape {
   std::vector<std::string> blocks = {"conv", "conv", "conv", "conv"};
   std::int64_t width = 256;
   std::int64_t heads = 4;
+  bool nondeterministic = false;
 };
 
 struct TrainFlags {

@@ -8,14 +8,12 @@
 #include "printable.h"
 #include "train/checkpoint.h"
 #include "train/evaluate.h"
+#include "train/generate.h"
 #include "train/output_paths.h"
 #include "train/progress.h"
 
 namespace amaxis::tools {
 namespace {
-
-constexpr std::string_view kDefaultRecipe =
-    R"({"scaling": "delayed", "overrides": [{"layers": "head", "scaling": "none"}]})";
 
 volatile std::sig_atomic_t received_signal = 0;
 
@@ -89,8 +87,7 @@ int run_train(const TrainFlags& flags) {
   const std::unique_ptr<Context> ctx = open_device(flags.device);
   validate(*ctx, flags);
   check_output_paths(flags);
-  const Recipe recipe =
-      flags.recipe.empty() ? Recipe::parse(kDefaultRecipe) : Recipe::load(flags.recipe);
+  const Recipe recipe = flags.recipe.empty() ? default_recipe() : Recipe::load(flags.recipe);
   const Corpus corpus(flags.data, flags.length);
   Trainer trainer(*ctx, flags, recipe, corpus);
   if (!flags.resume.empty()) resume(trainer, flags, corpus);

@@ -37,6 +37,11 @@ constexpr const char* kPositionKey = "train.position";  // i64 [2]: steps, seque
 
 }  // namespace
 
+Recipe default_recipe() {
+  return Recipe::parse(
+      R"({"scaling": "delayed", "overrides": [{"layers": "head", "scaling": "none"}]})");
+}
+
 void validate(const Context& ctx, const TrainFlags& flags) {
   validate(flags.model);
   if (!(flags.learning_rate >= 0 && flags.learning_rate <= 1e6)) {

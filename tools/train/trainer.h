@@ -14,6 +14,9 @@ struct StepResult {
   bool skipped;  // its gradients were not finite
 };
 
+/// Delayed scaling, with the head out of FP8.
+Recipe default_recipe();
+
 /// Refuses flags that do not go together, or that need more memory than the device has.
 void validate(const Context& ctx, const TrainFlags& flags);
 

@@ -42,8 +42,8 @@ void cross_entropy(Context& ctx, const TensorView& logits, const TensorView& tar
   const TensorView& gradient = outputs.logits_gradient.tensor;
   check.same_or_apart(kGradient, gradient, "logits", logits);
   check.apart(kGradient, gradient, "targets", targets);
-  check_apart(check, "outputs.loss", outputs.loss,
-              {{"logits", logits}, {"targets", targets}, {kGradient, gradient}});
+  check.all_apart({{"outputs.loss", outputs.loss.tensor}},
+                  {{"logits", logits}, {"targets", targets}, {kGradient, gradient}});
 
   if (rows.rows == 0) return emit_empty_sum(ctx, outputs.loss);
   if (job.loss || job.gradient) AMAXIS_DISPATCH(ctx, cross_entropy, job);

@@ -15,7 +15,7 @@ void embedding(Context& ctx, const TensorView& ids, const TensorView& table, con
       .table = entries,
       .y = {rows, y.accumulates},
   };
-  check_apart(check, "y", y, {{"ids", ids}, {"table", table}});
+  check.all_apart({{"y", y.tensor}}, {{"ids", ids}, {"table", table}});
   if (job.y) AMAXIS_DISPATCH(ctx, embedding, job);
 }
 
@@ -27,7 +27,7 @@ void embedding_backward(Context& ctx, const TensorView& ids, const TensorView& d
   if (!table_gradient) return;
   const Check::Argument table = check.output("table_gradient", table_gradient.tensor);
   const Matrix entries = table.floating().rank(2).last_axis(rows.columns).contiguous().rows();
-  check_apart(check, "table_gradient", table_gradient, {{"ids", ids}, {"dy", dy}});
+  check.all_apart({{"table_gradient", table_gradient.tensor}}, {{"ids", ids}, {"dy", dy}});
 
   if (rows.elements() == 0 || entries.elements() == 0) return emit_empty_sum(ctx, table_gradient);
   const EmbeddingBackwardJob job{indices, rows, {entries, table_gradient.accumulates}};

@@ -144,6 +144,10 @@ void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
   if (db) sum_rows(ctx, grad, *db);
 }
 
+bool Linear::accepts(const Saved& saved) const {
+  return saved.layer_version_ == impl_->version && saved.version_ == *impl_->version;
+}
+
 void Linear::weights_changed() {
   impl_->products.weight_cache.mark_stale();
   ++*impl_->version;

@@ -56,6 +56,9 @@ class Linear final : public Layer {
   /// `dy` is shaped as y. Must come before the step's `after_step`.
   void backward(Context& ctx, const Saved& saved, const TensorView& dy, const Gradients& gradients);
 
+  /// Whether `backward` would take `saved`: it is this layer's, and the weight is still the same.
+  bool accepts(const Saved& saved) const;
+
   /// The master weights were changed outside an optimizer step: recast them at the next use.
   void weights_changed();
 

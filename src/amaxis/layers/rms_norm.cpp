@@ -1,9 +1,5 @@
 #include "amaxis/layers/rms_norm.h"
 
-#include <fmt/core.h>
-
-#include <cmath>
-
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/rms_norm_job.h"
@@ -15,13 +11,6 @@ Matrix check_weight(const Check& check, const TensorView& weight, std::int64_t w
   return check.input("weight", weight).floating().shape({width}).rows();
 }
 
-float check_epsilon(const Check& check, float epsilon) {
-  if (!std::isfinite(epsilon) || epsilon < 0) {
-    check.refuse("epsilon", "a finite number of 0 or more", fmt::format("{}", epsilon));
-  }
-  return epsilon;
-}
-
 }  // namespace
 
 void rms_norm(Context& ctx, const TensorView& x, const TensorView& weight, const Output& y,
@@ -31,7 +20,7 @@ void rms_norm(Context& ctx, const TensorView& x, const TensorView& weight, const
       .x = check_activation(check, "x", x),
       .weight = check_weight(check, weight, x.size(-1)),
       .y = check_result(check, "y", y, x.shape()),
-      .epsilon = check_epsilon(check, options.epsilon),
+      .epsilon = check_epsilon(check, "epsilon", options.epsilon),
   };
   check.same_or_apart("y", y.tensor, "x", x);
   check.apart("y", y.tensor, "weight", weight);
@@ -48,14 +37,14 @@ void rms_norm_backward(Context& ctx, const TensorView& x, const TensorView& weig
       .dy = check.input("dy", dy).like(x).rows(),
       .dx = check_gradient(check, "gradients.input", gradients.input, x.shape()),
       .dweight = check_weight_gradient(check, "gradients.weight", gradients.weight, weight.shape()),
-      .epsilon = check_epsilon(check, options.epsilon),
+      .epsilon = check_epsilon(check, "epsilon", options.epsilon),
   };
   const TensorView& dx = gradients.input.tensor;
   check.same_or_apart("gradients.input", dx, "x", x);
   check.same_or_apart("gradients.input", dx, "dy", dy);
   check.apart("gradients.input", dx, "weight", weight);
-  check_apart(check, "gradients.weight", gradients.weight,
-              {{"x", x}, {"weight", weight}, {"dy", dy}, {"gradients.input", dx}});
+  check.all_apart({{"gradients.weight", gradients.weight.tensor}},
+                  {{"x", x}, {"weight", weight}, {"dy", dy}, {"gradients.input", dx}});
 
   if (x.elements() == 0) return emit_empty_sum(ctx, gradients.weight);
   if (job.dx || job.dweight) AMAXIS_DISPATCH(ctx, rms_norm_backward, job);

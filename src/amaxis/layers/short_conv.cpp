@@ -43,7 +43,7 @@ void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
       .weight = check_weight(check, weight, x.size(-1)),
       .y = check_result(check, "y", y, x.shape()),
   };
-  check_apart(check, "y", y, {{"x", x}, {"weight", weight}});
+  check.all_apart({{"y", y.tensor}}, {{"x", x}, {"weight", weight}});
   if (job.y) AMAXIS_DISPATCH(ctx, short_conv, job);
 }
 
@@ -60,9 +60,9 @@ void short_conv_backward(Context& ctx, const SequencePlan& plan, const TensorVie
       .dweight = check_weight_gradient(check, "gradients.weight", gradients.weight, weight.shape()),
   };
   const TensorView& dx = gradients.input.tensor;
-  check_apart(check, "gradients.input", dx, {{"x", x}, {"weight", weight}, {"dy", dy}});
-  check_apart(check, "gradients.weight", gradients.weight,
-              {{"x", x}, {"weight", weight}, {"dy", dy}, {"gradients.input", dx}});
+  check.all_apart({{"gradients.input", dx}}, {{"x", x}, {"weight", weight}, {"dy", dy}});
+  check.all_apart({{"gradients.weight", gradients.weight.tensor}},
+                  {{"x", x}, {"weight", weight}, {"dy", dy}, {"gradients.input", dx}});
 
   if (x.elements() == 0) return emit_empty_sum(ctx, gradients.weight);
   if (job.dx || job.dweight) AMAXIS_DISPATCH(ctx, short_conv_backward, job);

@@ -4,6 +4,7 @@
 
 #include "device.h"
 #include "emulator/kernel_launch.h"
+#include "emulator/matrix_units.h"
 #include "emulator/thread.h"
 #include "fiber.h"
 #include "sanitizers.h"
@@ -83,6 +84,9 @@ void wake_all() {
   while (true) {
     acquire(&block.start_token);
     block.body();
+    if (!forget_copies(block.current)) {
+      fault(cudaErrorLaunchFailure, "a thread ended with asynchronous copies in flight");
+    }
     release(&block.end_token);
     ++block.finished;
     sleep_until_woken();
@@ -148,8 +152,9 @@ void prepare_threads(dim3 shape) {
 cudaError_t recover() {
   explain("%s (block %u,%u,%u, thread %d, %d of %d threads finished)", block.fault_reason,
           blockIdx.x, blockIdx.y, blockIdx.z, block.current, block.finished, block.thread_count);
-  for (Fiber& fiber : block.fibers) {
-    fiber.discard();
+  for (int thread = 0; thread < kMaxBlockThreads; ++thread) {
+    block.fibers[thread].discard();
+    forget_copies(thread);
   }
   for (Warp& warp : block.warps) {
     warp = {};

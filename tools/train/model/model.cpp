@@ -15,7 +15,7 @@ struct MixerKind {
   std::unique_ptr<Sublayer> (*make)(const Builder&, const std::string&);
 };
 
-constexpr MixerKind kMixers[] = {{"conv", make_conv_mixer}};
+constexpr MixerKind kMixers[] = {{"attention", make_attention_mixer}, {"conv", make_conv_mixer}};
 
 const MixerKind& mixer_kind(const std::string& name) {
   std::string known;
@@ -28,9 +28,23 @@ const MixerKind& mixer_kind(const std::string& name) {
 
 }  // namespace
 
+Tensor upload_bytes(Context& ctx, std::string_view text) {
+  const auto* first = reinterpret_cast<const std::uint8_t*>(text.data());
+  const std::vector<std::int32_t> bytes(first, first + text.size());
+  Tensor tensor(ctx, DType::i32, {std::ssize(bytes)});
+  copy(ctx, TensorView(bytes.data(), DType::i32, Device::cpu(), tensor.shape()), tensor);
+  return tensor;
+}
+
 void validate(const ModelShape& shape) {
   for (const std::string& block : shape.blocks) {
     mixer_kind(block);
+  }
+  constexpr std::int64_t kMaxHeadSize = 256;
+  if (shape.width % (2 * shape.heads) != 0 || shape.width / shape.heads > kMaxHeadSize) {
+    throw Error(fmt::format(
+        "--heads: expected to cut --width {} into heads of an even size up to {}, got {}",
+        shape.width, kMaxHeadSize, shape.heads));
   }
 }
 
@@ -91,6 +105,12 @@ void Model::backward(const Pass& pass, const TensorView& bytes, const TensorView
                             accumulate(d_stream));
   }
   embedding_backward(pass.ctx, bytes, d_stream, pass.gradient(embedding_));
+}
+
+void Model::start_decoding(Context& ctx, PagedCache& cache) {
+  for (const Residual& residual : residuals_) {
+    residual.sublayer->start_decoding(ctx, cache);
+  }
 }
 
 std::vector<Linear*> Model::linears() {

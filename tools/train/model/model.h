@@ -9,6 +9,9 @@ constexpr std::int64_t kVocabulary = 256;
 /// Refuses a shape that no model has, naming the flag.
 void validate(const ModelShape& shape);
 
+/// As a model's input. Waits for the stream.
+Tensor upload_bytes(Context& ctx, std::string_view text);
+
 /// RMSNorm with its gain, and the input of the microbatch in flight.
 class Norm {
  public:
@@ -30,6 +33,8 @@ class Model : public Layer {
   /// From i32 bytes [tokens] to FP32 logits [tokens, 256].
   Tensor forward(const Pass& pass, const TensorView& bytes);
   void backward(const Pass& pass, const TensorView& bytes, const TensorView& d_logits);
+
+  void start_decoding(Context& ctx, PagedCache& cache);
 
   std::vector<Linear*> linears() override;
 

@@ -2,7 +2,9 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 
+#include "amaxis/attention/paged_cache.h"
 #include "amaxis/core/sequence_plan.h"
 #include "amaxis/layers/linear.h"
 #include "train/flags.h"
@@ -17,7 +19,8 @@ struct Pass {
   Context& ctx;
   const SequencePlan& plan;
   bool training = false;
-  bool accumulates = false;  // adds to the gradients of earlier microbatches
+  bool accumulates = false;             // adds to the gradients of earlier microbatches
+  const PagedPlan* decoding = nullptr;  // the tokens continue those of earlier passes
 
   Tensor activations(std::int64_t width) const {
     return {ctx, kActivations, {plan.tokens(), width}};
@@ -76,9 +79,12 @@ class Sublayer : public Layer {
   virtual void forward(const Pass& pass, const TensorView& x, const Output& y) = 0;
   /// Returns dx.
   virtual Tensor backward(const Pass& pass, const TensorView& dy) = 0;
+  /// Forgets what was decoded, and makes room for one new sequence.
+  virtual void start_decoding(Context& /*ctx*/, PagedCache& /*cache*/) {}
 };
 
 std::unique_ptr<Sublayer> make_mlp(const Builder& builder, const std::string& name);
+std::unique_ptr<Sublayer> make_attention_mixer(const Builder& builder, const std::string& name);
 std::unique_ptr<Sublayer> make_conv_mixer(const Builder& builder, const std::string& name);
 
 }  // namespace amaxis::tools

@@ -37,6 +37,23 @@ HWY_INLINE Floats exp(Floats x) {
   return hn::IfThenElse(x > splat(89.0f), infinity, hn::IfThenZeroElse(x < splat(-86.9f), result));
 }
 
+/// 2^x for x up to 127, within a relative 3e-7, in fewer steps than exp(). Exactly 1 at 0, and
+/// exactly 0 below -100, so that products with the result are not subnormal and slow.
+HWY_INLINE Floats exp2_of_small(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the last bits
+  constexpr float kFit[] = {0.00132646771f, 0.00967155154f, 0.0555073408f,
+                            0.240222412f,   0.693146974f,   1.0f};
+  const Floats rounded = x + splat(kRounder);
+  const Floats fraction = x - (rounded - splat(kRounder));
+  Floats power = splat(kFit[0]);
+#pragma GCC unroll 5
+  for (int term = 1; term < 6; ++term) {
+    power = hn::MulAdd(power, fraction, splat(kFit[term]));
+  }
+  const Floats result = power * as_floats(hn::ShiftLeft<23>(as_bits(rounded)));
+  return hn::IfThenZeroElse(x < splat(-100.0f), result);
+}
+
 HWY_INLINE Floats sigmoid(Floats x) {
   return splat(1.0f) / (splat(1.0f) + exp(hn::Neg(x)));
 }

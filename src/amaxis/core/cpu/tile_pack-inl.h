@@ -8,15 +8,10 @@
 
 #include <algorithm>
 
-#include "amaxis/core/cpu/simd-inl.h"
-#include "amaxis/core/cpu/tiles.h"
+#include "amaxis/core/cpu/words-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
-
-/// Vectors across a register tile: with kTileRows, 24 of 32 registers or 12 of 16.
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
-constexpr std::int64_t kPanelWidth = kTileVectors * kLanes;
 
 /// Contiguous source elements. Past `count` they read as zero.
 struct Run {
@@ -42,11 +37,6 @@ template <typename T>
 HWY_INLINE Floats load_run(Run run, std::int64_t index) {
   if (HWY_UNLIKELY(index >= run.count)) return hn::Zero(kFloats);
   return load(reinterpret_cast<const T*>(run.data) + index, run.count - index);
-}
-
-/// Both halves must be exact in BF16.
-HWY_INLINE Floats pair_up(Floats low, Floats high) {
-  return as_floats(shift_in_zeros<16>(as_bits(low)) | as_bits(high));
 }
 
 template <typename T, bool kPairs>
@@ -95,6 +85,7 @@ class LineReader {
 
  private:
   const std::byte* start_of(std::int64_t line) const {
+    if (source_.lines != nullptr) return static_cast<const std::byte*>(source_.lines[line]);
     return static_cast<const std::byte*>(source_.data) + line * source_.line_stride * element_;
   }
 

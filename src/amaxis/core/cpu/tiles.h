@@ -22,6 +22,7 @@ struct TileSource {
   std::int64_t depth;
   std::int64_t line_stride;  // elements between lines along the axis that is not contiguous
   bool depth_contiguous;
+  const void* const* lines = nullptr;  // each line's address, in place of `data` and the stride
 };
 
 /// `sums[rows, columns] (+)= left[rows, words] right[words, columns]`. Rows are rounded up to two
@@ -40,7 +41,7 @@ struct TileProduct {
 };
 
 /// The longest side of a block that can be packed, in words.
-constexpr std::int64_t kMaxPackedSide = 512;
+constexpr std::int64_t kMaxPackedSide = 1024;
 
 /// Rows of a register tile.
 constexpr std::int64_t kTileRows = 6;

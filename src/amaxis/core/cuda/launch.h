@@ -31,6 +31,9 @@ void launch(Context& ctx, const char* name, void (*kernel)(Params...), const Lau
       name);
 }
 
+// A grid of one block for each piece of work. Throws if no GPU could launch so many.
+unsigned linear_grid(std::int64_t blocks);
+
 // The grid of a kernel that strides over `blocks` pieces of work: at least 1, and no more than run
 // at once. It depends on the card, so sums whose order must be fixed should not use it.
 inline unsigned striding_grid(const Context& ctx, std::int64_t blocks, int per_multiprocessor) {

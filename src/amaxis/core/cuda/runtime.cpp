@@ -201,6 +201,11 @@ Blas& blas_of(Context& ctx) {
   return runtime_of(ctx).blas;
 }
 
+unsigned linear_grid(std::int64_t blocks) {
+  if (blocks > INT32_MAX) fail("too large for one launch: {} blocks, past 2^31 - 1", blocks);
+  return static_cast<unsigned>(blocks);
+}
+
 void prepare_launch(Context& ctx, const char* name, const void* kernel, size_t shared_bytes) {
   // Without asking, a block gets 48 KiB, and its static shared memory counts towards that.
   constexpr size_t kAlwaysAvailable = 16 << 10;

@@ -102,6 +102,18 @@ void Check::apart(std::string_view name, const TensorView& view, std::string_vie
   }
 }
 
+void Check::all_apart(std::initializer_list<NamedTensor> results,
+                      std::initializer_list<NamedTensor> inputs) const {
+  for (const NamedTensor& result : results) {
+    for (const NamedTensor& input : inputs) {
+      apart(result.name, result.view, input.name, input.view);
+    }
+    for (const NamedTensor* earlier = results.begin(); earlier != &result; ++earlier) {
+      apart(result.name, result.view, earlier->name, earlier->view);
+    }
+  }
+}
+
 void Check::same_or_apart(std::string_view name, const TensorView& view,
                           std::string_view other_name, const TensorView& other) const {
   const bool in_place = view.data() == other.data() && view.dtype() == other.dtype() &&

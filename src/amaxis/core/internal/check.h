@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,11 @@ namespace amaxis {
 
 /// Elements from a view's first to one past its last, gaps included.
 std::int64_t extent_of(const TensorView& view);
+
+struct NamedTensor {
+  std::string_view name;
+  const TensorView& view;
+};
 
 /// Validates one call's arguments. It allocates only to refuse, with a message such as
 /// "layer 'mlp.up': forward: x: expected shape [8, 256], got [8, 255]".
@@ -61,7 +67,10 @@ class Check {
   /// side-by-side column slices of one buffer.
   void apart(std::string_view name, const TensorView& view, std::string_view other_name,
              const TensorView& other) const;
-  /// The same, but working exactly in place passes too.
+  /// The same, of each result with the other results and with every input.
+  void all_apart(std::initializer_list<NamedTensor> results,
+                 std::initializer_list<NamedTensor> inputs) const;
+  /// `apart`, but working exactly in place passes too.
   void same_or_apart(std::string_view name, const TensorView& view, std::string_view other_name,
                      const TensorView& other) const;
 

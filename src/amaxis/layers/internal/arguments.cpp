@@ -1,5 +1,9 @@
 #include "amaxis/layers/internal/arguments.h"
 
+#include <fmt/core.h>
+
+#include <cmath>
+
 #include "amaxis/core/copy.h"
 
 namespace amaxis {
@@ -41,11 +45,23 @@ Destination check_weight_gradient(const Check& check, std::string_view name, con
   return {check.output(name, flat).rows(), output.accumulates};
 }
 
-void check_apart(const Check& check, std::string_view name, const Output& output,
-                 std::initializer_list<NamedTensor> others) {
-  for (const NamedTensor& other : others) {
-    check.apart(name, output.tensor, other.name, other.view);
+void check_optional_vector(const Check& check, std::string_view name, const TensorView& view,
+                           std::int64_t size) {
+  if (view) check.input(name, view).floating().shape({size}).contiguous();
+}
+
+float check_epsilon(const Check& check, std::string_view name, float epsilon) {
+  if (!std::isfinite(epsilon) || epsilon < 0) {
+    check.refuse(name, "a finite number of 0 or more", fmt::format("{}", epsilon));
   }
+  return epsilon;
+}
+
+std::int64_t check_head_count(const Check& check, std::string_view name, std::int64_t heads) {
+  constexpr std::int64_t kMaxHeads = 1 << 14;
+  if (heads < 1 || heads > kMaxHeads)
+    check.refuse(name, fmt::format("1 to {}", kMaxHeads), std::to_string(heads));
+  return heads;
 }
 
 void emit_empty_sum(Context& ctx, const Output& output) {

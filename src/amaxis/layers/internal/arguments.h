@@ -2,7 +2,6 @@
 
 // Conditions that the stateless operators share.
 
-#include <initializer_list>
 #include <string_view>
 
 #include "amaxis/core/internal/check.h"
@@ -30,14 +29,14 @@ Destination check_gradient(const Check& check, std::string_view name, const Outp
 Destination check_weight_gradient(const Check& check, std::string_view name, const Output& output,
                                   const Shape& shape);
 
-struct NamedTensor {
-  std::string_view name;
-  const TensorView& view;
-};
+/// Absent, or contiguous floats [size].
+void check_optional_vector(const Check& check, std::string_view name, const TensorView& view,
+                           std::int64_t size);
 
-/// Refuses an output that shares memory with any of `others`.
-void check_apart(const Check& check, std::string_view name, const Output& output,
-                 std::initializer_list<NamedTensor> others);
+/// Finite, and not negative.
+float check_epsilon(const Check& check, std::string_view name, float epsilon);
+
+std::int64_t check_head_count(const Check& check, std::string_view name, std::int64_t heads);
 
 /// Gives a contiguous output the value of a sum of no terms.
 void emit_empty_sum(Context& ctx, const Output& output);

@@ -17,6 +17,21 @@ __device__ __forceinline__ void* dynamic_shared() {
   return block_memory;
 }
 
+// threadIdx.x, read anew. What is computed from it stays inside its loop, where the compiler would
+// otherwise hold it in registers throughout.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// 2^x within two units in the last place. Subnormal results become zero.
+__device__ __forceinline__ float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The larger value, or NaN if either is NaN (fmaxf drops NaN).
 __device__ __forceinline__ float max_keeping_nan(float a, float b) {
   float result;

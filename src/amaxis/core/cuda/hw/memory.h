@@ -15,6 +15,16 @@ __device__ __forceinline__ void store(void* address, Words words) {
   *static_cast<Words*>(address) = words;
 }
 
+// Adds to two floats of global memory at an address aligned to 8 bytes, each atomically.
+__device__ __forceinline__ void atomic_add_pair(float* address, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float2*>(address), float2{first, second});
+#else
+  atomicAdd(address, first);
+  atomicAdd(address + 1, second);
+#endif
+}
+
 // 16 bytes of global memory that this kernel reads once and never writes: kept out of L1.
 __device__ __forceinline__ uint4 load_once(const void* address) {
   uint4 words;

@@ -28,6 +28,14 @@ inline void* dynamic_shared() {
   return emulator::dynamic_shared_memory();
 }
 
+inline unsigned fresh_thread_index() {
+  return threadIdx.x;
+}
+
+inline float exp2(float x) {
+  return x < -126.0f ? 0.0f : exp2f(x);
+}
+
 inline float max_keeping_nan(float a, float b) {
   if (isnan(a) || isnan(b)) return __uint_as_float(0x7FFFFFFF);
   return a > b || (a == b && !std::signbit(a)) ? a : b;

@@ -32,6 +32,14 @@ void store(void* address, Words words) {
   copy_words<Words>(address, &words);
 }
 
+inline void atomic_add_pair(float* address, float first, float second) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(float2) != 0) {
+    emulator::fault(cudaErrorMisalignedAddress, "misaligned vector atomic");
+  }
+  atomicAdd(address, first);
+  atomicAdd(address + 1, second);
+}
+
 inline uint4 load_once(const void* address) {
   if (!emulator::is_device_visible(address, sizeof(uint4))) {
     emulator::fault(cudaErrorIllegalAddress, "global load outside device memory");

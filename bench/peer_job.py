@@ -1,0 +1,52 @@
+"""What every peer is given: sizes, random data and a timer."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+BF16 = torch.bfloat16
+
+# As in tools/bench/benchmark.cpp.
+WARM_UP_SAMPLES = 3
+SAMPLES = 15
+GPU_SAMPLE_MS = 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """The work of one `amaxis bench` record."""
+
+    sizes: dict[str, int]
+    bytes: int
+    device: torch.device
+    small: bool
+
+    def random(self, *dimensions: str) -> torch.Tensor:
+        shape = [self.sizes[name] for name in dimensions]
+        return torch.randn(shape, dtype=BF16, device=self.device)
+
+    def time(self, call: Callable[[], object]) -> float:
+        """The median milliseconds. On a GPU each sample is a batch of queued calls."""
+        calls = 1
+        for _ in range(1 if self.small else WARM_UP_SAMPLES):
+            ms = self._ms_per_call(call, calls)
+            if self.device.type == "cuda" and not self.small:
+                calls = math.ceil(GPU_SAMPLE_MS / ms)
+        samples = 3 if self.small else SAMPLES
+        return statistics.median(self._ms_per_call(call, calls) for _ in range(samples))
+
+    def _ms_per_call(self, call: Callable[[], object], calls: int) -> float:
+        synchronize = torch.get_device_module(self.device).synchronize
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize()
+        return (time.perf_counter() - start) * 1000 / calls
+
+
+Peers = dict[str, Callable[[Job], float]]

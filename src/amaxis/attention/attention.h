@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/sequence_plan.h"
+#include "amaxis/core/tensor_view.h"
+
+namespace amaxis {
+
+/// Which keys `j` query `i` sees, in a sequence of L queries and S keys.
+enum class Causal : std::uint8_t {
+  none,          ///< all
+  top_left,      ///< j <= i
+  bottom_right,  ///< j <= i + S - L
+};
+
+/// One float type. The last axis is contiguous, and the others have any strides. Query head `h`
+/// reads key and value head `h / (H / Hkv)`.
+struct AttentionInputs {
+  TensorView q{};  ///< [B, L, H, D], or packed [tokens, H, D]; D is 1 to 256
+  TensorView k{};  ///< [B, S, Hkv, D], or packed [tokens, Hkv, D]
+  TensorView v{};  ///< as k, with a last axis Dv of 1 to 256
+  /// For packed tensors. Without `key_plan`, the keys divide as the queries do.
+  const SequencePlan* query_plan = nullptr;
+  const SequencePlan* key_plan = nullptr;
+};
+
+struct AttentionResults {
+  TensorView out{};  ///< as q, with the last axis Dv
+  /// FP32, shaped as `out` without its last axis: the natural log-sum-exp of each query's scores.
+  /// Only backward needs it.
+  TensorView lse{};
+};
+
+struct AttentionOptions {
+  std::optional<float> scale{};  ///< 1 / sqrt(D) if left out
+  Causal causal = Causal::none;
+  /// With a causal mask, how many keys before the mask's diagonal a query sees; -1 is all.
+  std::int64_t window = -1;
+  /// Makes backward on a GPU bit-identical from run to run. Everything else always is.
+  bool deterministic = false;
+};
+
+/// `out = softmax(scale * q kᵀ) v`. A query that sees no key gives zeros, and an `lse` of
+/// -infinity.
+void attention(Context& ctx, const AttentionInputs& inputs, const AttentionResults& results,
+               const AttentionOptions& options = {});
+
+/// Shaped as their inputs, in any float types. Those left out are not computed.
+struct AttentionGradients {
+  Output q{};
+  Output k{};
+  Output v{};
+};
+
+/// Takes the forward call's arguments again. `dout` has the dtype and shape of `out`.
+void attention_backward(Context& ctx, const AttentionInputs& inputs,
+                        const AttentionResults& results, const TensorView& dout,
+                        const AttentionGradients& gradients, const AttentionOptions& options = {});
+
+}  // namespace amaxis

@@ -1,0 +1,117 @@
+// Masks and the running softmax, on vectors of keys. Included once per Highway target.
+#if defined(AMAXIS_ATTENTION_CPU_SOFTMAX_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef AMAXIS_ATTENTION_CPU_SOFTMAX_INL_H
+#undef AMAXIS_ATTENTION_CPU_SOFTMAX_INL_H
+#else
+#define AMAXIS_ATTENTION_CPU_SOFTMAX_INL_H
+#endif
+
+#include <limits>
+
+#include "amaxis/attention/cpu/gather.h"
+#include "amaxis/core/cpu/math-inl.h"
+#include "amaxis/core/cpu/row-inl.h"
+#include "amaxis/core/cpu/words-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace amaxis::cpu::HWY_NAMESPACE {
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+constexpr int kVector = kLanes;
+
+/// Which of the keys from `first` on lie in `visible`.
+HWY_INLINE auto lanes_within(Span visible, int first) {
+  const Ints keys = hn::Iota(kInts, 0) + splat_bits(first);
+  const auto from_begin = keys > splat_bits(visible.begin - 1);
+  return hn::RebindMask(kFloats, hn::And(from_begin, keys < splat_bits(visible.end)));
+}
+
+/// One row's softmax over the keys so far. Its denominator stays spread over the lanes.
+struct alignas(64) RunningSoftmax {
+  float denominators[kLanes];
+  float max;
+
+  HWY_INLINE void clear() {
+    store(splat(0.0f), denominators);
+    max = kMinusInfinity;
+  }
+
+  /// Scales `count` products in place, masks them, and raises the maximum to cover them, rescaling
+  /// the row's weighted `sums`. An infinite product becomes NaN, or -infinity would hide overflow.
+  HWY_INLINE void admit(float* scores, int count, Span visible, float scale, float* sums,
+                        int width) {
+    Floats largest[2] = {splat(max), splat(max)};
+    for (int key = 0; key < count; key += 2 * kVector) {
+      const bool masked = !visible.contains(Span{key, key + 2 * kVector});
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const int first = key + half * kVector;
+        const Floats product = load(scores + first);
+        Floats score = hn::MulAdd(product, splat(scale), product - product);
+        if (masked)
+          score = hn::IfThenElse(lanes_within(visible, first), score, splat(kMinusInfinity));
+        store(score, scores + first);
+        largest[half] = hn::Max(largest[half], score);
+      }
+    }
+    raise_max(max_of(hn::Max(largest[0], largest[1])), sums, width);
+  }
+
+  /// Turns admitted scores into weights, as one row of a left operand.
+  template <bool kPairs>
+  HWY_INLINE void weigh(const float* scores, int count, Word* weights) {
+    const Floats shift = splat(max == kMinusInfinity ? 0.0f : max);
+    Floats total = load(denominators);
+    for (int key = 0; key < count; key += 2 * kVector) {
+      const Floats first = exp2_of_small(load(scores + key) - shift);
+      const Floats second = exp2_of_small(load(scores + key + kVector) - shift);
+      total += first + second;
+      store_left<kPairs>(first, second, weights, key);
+    }
+    store(total, denominators);
+  }
+
+  HWY_INLINE flash::Softmax finished() const { return {max, sum_of(load(denominators))}; }
+
+ private:
+  HWY_INLINE void raise_max(float new_max, float* sums, int width) {
+    if (!(new_max > max)) return;
+    if (max != kMinusInfinity) {
+      const Floats factor = exp2_of_small(splat(max - new_max));
+      store(load(denominators) * factor, denominators);
+      for (int i = 0; i < width; i += kVector) {
+        store(load(sums + i) * factor, sums + i);
+      }
+    }
+    max = new_max;
+  }
+};
+
+/// Of two matrices of one row.
+HWY_INLINE float dot(const Matrix& first, const Matrix& second) {
+  Floats sum = splat(0.0f);
+  for_each_vector(first.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+    sum = hn::MulAdd(load(row_of(first, 0), i, count), load(row_of(second, 0), i, count), sum);
+  });
+  return sum_of(sum);
+}
+
+/// Writes `sums * factor`. A factor of 0 gives zeros, without reading the sums.
+HWY_FLATTEN inline void emit_row(const float* sums, float factor, const Destination& to) {
+  const Row row = row_of(to, 0);
+  if (factor == 0.0f) return fill(0.0f, row, to.matrix.columns);
+  for_each_vector(to.matrix.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+    emit(load(sums + i) * splat(factor), row, i, count);
+  });
+}
+
+HWY_INLINE void deliver_row(const flash::ForwardJob& job, const Segment& segment, int row,
+                            int split, flash::Softmax softmax, const float* sums) {
+  emit_row(sums, job.sums_factor(softmax), job.sums_destination(segment, row, split));
+  job.deliver_softmax(segment, row, split, softmax);
+}
+
+}  // namespace amaxis::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

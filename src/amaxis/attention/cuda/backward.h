@@ -1,0 +1,161 @@
+// What the two tensor-core backward kernels share. For a tile of rows and a tile of keys:
+//   P = 2^(q kᵀ - lse)      dS = P * (dout vᵀ - delta)
+//   dV += Pᵀ dout           dK += scale dSᵀ q           dQ += scale dS k
+// P and dS pass through shared memory, so that each product has its own best division among warps.
+#pragma once
+
+#include "amaxis/attention/cuda/tiles.h"
+
+namespace amaxis::cuda {
+
+// A block owns `Owned` keys or rows, and streams tiles of `Streamed` of the others.
+template <class Element, class HeadWidths, int Owned, int Streamed, int Warps, int Stages>
+struct BackwardShape {
+  using T = Element;
+  using W = HeadWidths;
+  static constexpr int kOwned = Owned;
+  static constexpr int kStreamed = Streamed;
+  static constexpr int kWarps = Warps;
+  static constexpr int kThreads = Warps * kWarpSize;
+  static constexpr int kStages = Stages;
+};
+
+template <class Kernel, class Smaller = void>
+void launch_if_it_fits(Context& ctx, const auto&... arguments) {
+  if constexpr (!std::is_void_v<Smaller>) {
+    if (sizeof(typename Kernel::Shared) > static_cast<size_t>(shared_bytes_per_block(ctx))) {
+      return Smaller::run(ctx, arguments...);
+    }
+  }
+  Kernel::run(ctx, arguments...);
+}
+
+// Calls Kernel<Shape>::run with the largest shape for these heads that the card has room for. The
+// smaller of each pair fits in 99 KiB.
+template <template <class> class Kernel>
+void launch_backward(Context& ctx, const flash::BackwardJob& job, HeadClass heads,
+                     const auto&... rest) {
+  with_half_type(job.in.q.dtype, [&]<class T>(T) {
+    switch (heads) {
+      case HeadClass::d64:
+        return launch_if_it_fits<Kernel<BackwardShape<T, D64, 128, 64, 8, 2>>>(ctx, job, rest...);
+      case HeadClass::d128:
+        return launch_if_it_fits<Kernel<BackwardShape<T, D128, 128, 64, 8, 2>>,
+                                 Kernel<BackwardShape<T, D128, 64, 32, 8, 2>>>(ctx, job, rest...);
+      case HeadClass::d192_v128:
+        return launch_if_it_fits<Kernel<BackwardShape<T, D192V128, 64, 32, 8, 2>>>(ctx, job,
+                                                                                   rest...);
+      case HeadClass::d256:
+        return launch_if_it_fits<Kernel<BackwardShape<T, D256, 64, 32, 8, 2>>,
+                                 Kernel<BackwardShape<T, D256, 32, 32, 4, 1>>>(ctx, job, rest...);
+      default:
+        return launch_if_it_fits<Kernel<BackwardShape<T, Latent, 64, 32, 8, 1>>,
+                                 Kernel<BackwardShape<T, Latent, 16, 32, 4, 1>>>(ctx, job, rest...);
+    }
+  });
+}
+
+template <class T, class W, int Rows>
+struct RowTiles {
+  QueryTiles<T, W, Rows> queries;
+  SharedTile<T, Rows, W::kValue> dout;
+
+  template <int Threads>
+  __device__ __forceinline__ void start_loading(const flash::BackwardJob& job,
+                                                const Segment& segment, Span rows) {
+    queries.template start_loading<Threads>(job.in, segment, rows,
+                                            [&](auto copy) { copy(dout, job.dout); });
+  }
+};
+
+// The scale is left out of dS, which FP16 could flush, and applied to the finished sums. MLA cannot
+// wait, because it adds dK to dV.
+template <class W>
+__device__ __forceinline__ float final_scale(const flash::Operands& in) {
+  return W::kLatent ? 1.0f : in.scale;
+}
+
+struct TilePair {
+  Segment segment;
+  Span rows;
+  Span keys;
+};
+
+// P and dS of one pair of tiles, with zeros for hidden pairs and padding.
+template <int Rows, int Keys, int Warps>
+struct Differentiated {
+  using Tile = BlockTile<Rows, Keys, Warps>;
+  using Share = typename Tile::Share;
+
+  Tile weights;
+  Tile dscores;
+
+  template <class T, class W>
+  __device__ __forceinline__ Differentiated(const flash::Operands& in, const RowTerms* terms,
+                                            const TilePair& pair, const RowTiles<T, W, Rows>& rows,
+                                            const KeyTiles<T, W, Keys>& keys) {
+    if (!Tile::is_active()) return;
+    RowTerms own_terms[Share::kHeldRows];  // read first: the products hide the wait
+    unrolled<Share::kHeldRows>([&](int held) {
+      const int row = min(pair.rows.begin + row_of(held), pair.rows.end - 1);
+      own_terms[held] = terms[pair.segment.workspace_row(row)];
+    });
+    weights.template add_product<W::kKey>(rows_of(rows.queries.q), rows_of(keys.k));
+    if constexpr (W::kLatent) {
+      weights.template add_product<W::kPositional>(rows_of(rows.queries.q_pos),
+                                                   rows_of(keys.k_pos));
+    }
+    dscores.template add_product<W::kValue>(rows_of(rows.dout), rows_of(keys.values()));
+
+    unrolled<Share::kHeldRows>([&](int held) {
+      differentiate_row(held, own_terms[held], in.scale * flash::kLog2E,
+                        W::kLatent ? in.scale : 1.0f);
+    });
+    const bool whole = pair.rows.size() == Rows && pair.keys.size() == Keys;
+    if (!whole || !pair.segment.keys_seen_by_all(pair.rows).contains(pair.keys)) clear_hidden(pair);
+  }
+
+ private:
+  __device__ __forceinline__ static int row_of(int held) {
+    return Tile::first_row() + Share::row(held);
+  }
+
+  __device__ __forceinline__ void differentiate_row(int held, RowTerms terms, float score_scale,
+                                                    float gradient_scale) {
+    unrolled<2 * Share::kHeldPairs>([&](int i) {
+      float& weight = weights.share.pairs[held][i / 2][i % 2];
+      float& dscore = dscores.share.pairs[held][i / 2][i % 2];
+      weight = hw::exp2(__fmaf_rn(weight, score_scale, -terms.lse));
+      dscore = weight * (dscore - terms.delta) * gradient_scale;
+    });
+  }
+
+  __device__ __forceinline__ void clear_hidden(const TilePair& pair) {
+    unrolled<Share::kHeldRows>([&](int held) {
+      const int row = pair.rows.begin + row_of(held);
+      const Span seen = row < pair.rows.end ? pair.segment.visible_keys(row) & pair.keys : Span{};
+      const Span visible = seen.counted_from(pair.keys.begin + Tile::first_column());
+      const auto clear = [&](float& value, int key) {
+        value = visible.contains(key) ? value : 0.0f;
+      };
+      weights.share.for_each_in_row(held, clear);
+      dscores.share.for_each_in_row(held, clear);
+    });
+  }
+};
+
+// Casts a block's sums into `to`, if that is wanted. All threads must call.
+template <int Rows, int Columns, int Warps, class TargetOf>
+__device__ __forceinline__ void emit_sums(BlockTile<Rows, Columns, Warps>& sums, const Heads& to,
+                                          int rows, TargetOf target_of) {
+  if constexpr (Columns > 0) {
+    if (!to) return;
+    auto& staged = shared_as<StagedTile<Rows, Columns>>();
+    sums.store(staged);
+    __syncthreads();
+    emit_rows(staged, rows, to.width, target_of);
+    __syncthreads();
+  }
+}
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,56 @@
+// The passes over all rows before and after the backward kernels.
+#include "amaxis/attention/cuda/kernels.h"
+#include "amaxis/attention/cuda/row_team.h"
+
+namespace amaxis::cuda {
+namespace {
+
+template <int Width>
+__global__ void row_terms_kernel(flash::BackwardJob job, RowTerms* terms) {
+  const RowTeam team(job.in.layout);
+  float delta = 0.0f;
+  if (team.has_row()) {
+    const Matrix out = job.out.row(team.place());
+    const Matrix dout = job.dout.row(team.place());
+    team.for_each_group<Width>(job.out.width, [&](int column) {
+      const Group<Width> first = load_group<Width>(out, 0, column);
+      const Group<Width> second = load_group<Width>(dout, 0, column);
+      unrolled<Width>([&](int i) { delta += first[i] * second[i]; });
+    });
+  }
+  delta = RowTeam::sum(delta);
+  if (!team.has_row() || !team.leads()) return;
+  terms[team.workspace_row()] = {*job.lse.at<const float>(team.place()) * flash::kLog2E, delta};
+}
+
+__global__ void cast_kernel(flash::BackwardJob job, const float* dq_sums) {
+  const RowTeam team(job.in.layout);
+  if (!team.has_row()) return;
+  const float scale = job.in.latent ? 1.0f : job.in.scale;  // as final_scale() in backward.h
+  const auto cast = [&](const float* sums, const Heads& to) {
+    if (!to) return;
+    const Destination row = to.destination(team.place());
+    team.for_each_group<kGroupWidth>(to.width, [&](int column) {
+      Group<kGroupWidth> values;
+      load_floats(sums + column, values.values);
+      emit(make_group<kGroupWidth>([&](int i) { return values[i] * scale; }), row, 0, column);
+    });
+  };
+  const float* sums = dq_sums + team.workspace_row() * (job.in.q.width + job.in.q_pos.width);
+  cast(sums, job.gradients.q);
+  cast(sums + job.in.q.width, job.gradients.q_pos);
+}
+
+}  // namespace
+
+void find_row_terms(Context& ctx, const flash::BackwardJob& job, RowTerms* terms) {
+  const bool grouped = have_whole_groups({job.out, job.dout});
+  launch(ctx, "attention_row_terms", grouped ? row_terms_kernel<kGroupWidth> : row_terms_kernel<1>,
+         RowTeam::launch_shape(job.in.layout), job, terms);
+}
+
+void cast_query_gradients(Context& ctx, const flash::BackwardJob& job, const float* dq_sums) {
+  launch(ctx, "attention_dq_cast", cast_kernel, RowTeam::launch_shape(job.in.layout), job, dq_sums);
+}
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,186 @@
+// A block owns a tile of rows and streams their keys through shared memory. Each warp keeps its
+// rows' scores, softmax and weighted sums in registers.
+#include "amaxis/attention/cuda/softmax.h"
+#include "amaxis/attention/cuda/tiles.h"
+
+namespace amaxis::cuda {
+namespace {
+
+template <class Element, class HeadWidths, int WarpRows, int RowWarps, int Keys, int Stages>
+struct ForwardShape {
+  using T = Element;
+  using W = HeadWidths;
+  static constexpr int kWarpRows = WarpRows;
+  static constexpr int kRowWarps = RowWarps;
+  static constexpr int kRows = WarpRows * RowWarps;
+  static constexpr int kKeys = Keys;
+  static constexpr int kStages = Stages;
+  // Wider values do not fit one warp's registers, so several warps take the same rows.
+  static constexpr int kWarpColumns = W::kValue < 256 ? W::kValue : 256;
+  static constexpr int kThreads = kWarpSize * RowWarps * (W::kValue / kWarpColumns);
+
+  struct Inputs {
+    QueryTiles<T, W, kRows> queries;
+    KeyTiles<T, W, Keys> keys[Stages];
+  };
+  struct Results {
+    StagedTile<kRows, W::kValue> sums;
+    flash::Softmax softmax[kRows];
+  };
+  struct Shared {
+    union {
+      Inputs inputs;
+      Results results;
+    };
+    Assignment work;
+    Span visible[kRows];  // rows past the end repeat the last
+  };
+};
+
+template <class Shape>
+class ForwardWarp {
+  using W = typename Shape::W;
+  using Scores = WarpTile<Shape::kWarpRows, Shape::kKeys>;
+
+ public:
+  __device__ __forceinline__ void attend(const typename Shape::Shared& shared, int stage, Span keys,
+                                         float scale) {
+    const Span* visible = shared.visible + first_row();
+    const Span first = visible[0];
+    const Span last = visible[Shape::kWarpRows - 1];
+    if (first_row() >= shared.work.rows.size() || (keys & Span{first.begin, last.end}).empty())
+      return;
+    const auto& queries = shared.inputs.queries;
+    const auto& tiles = shared.inputs.keys[stage];
+    const bool whole = keys.size() == Shape::kKeys && (first & last).contains(keys);
+
+    Scores scores;
+    multiply_add<W::kKey>(scores, rows_of(queries.q).from(first_row()), rows_of(tiles.k));
+    if constexpr (W::kLatent) {
+      multiply_add<W::kPositional>(scores, rows_of(queries.q_pos).from(first_row()),
+                                   rows_of(tiles.k_pos));
+    }
+    expose_overflow(scores);
+    if (!whole) mask(scores, visible, keys);
+    softmax_.weigh(scores, scale, sums_);
+    multiply_add<Shape::kKeys>(sums_, Rounded<typename Shape::T, Scores>{scores},
+                               columns_of(tiles.values()).from(first_column()));
+  }
+
+  __device__ __forceinline__ void stage(typename Shape::Results& results) {
+    sums_.store(results.sums, first_row(), first_column());
+    unrolled<Scores::kHeldRows>([&](int held) {
+      const flash::Softmax softmax = softmax_.finished(held);
+      const bool first_holder = first_column() == 0 && lane_index() % 4 == 0;
+      if (first_holder) results.softmax[first_row() + Scores::row(held)] = softmax;
+    });
+  }
+
+ private:
+  __device__ static int first_row() { return warp_index() % Shape::kRowWarps * Shape::kWarpRows; }
+  __device__ static int first_column() {
+    return W::kLatent ? warp_index() / Shape::kRowWarps * Shape::kWarpColumns : 0;
+  }
+
+  RunningSoftmax<Scores::kHeldRows> softmax_;
+  WarpTile<Shape::kWarpRows, Shape::kWarpColumns> sums_;
+};
+
+template <class Results>
+__device__ __forceinline__ void deliver(const flash::ForwardJob& job, const Results& results,
+                                        const Segment& segment, Span rows, int split) {
+  emit_rows(results.sums, rows.size(), job.in.v.width, [&](int row) {
+    return RowTarget{job.sums_destination(segment, rows.begin + row, split),
+                     job.sums_factor(results.softmax[row])};
+  });
+  for (int row = threadIdx.x; row < rows.size(); row += blockDim.x) {
+    job.deliver_softmax(segment, rows.begin + row, split, results.softmax[row]);
+  }
+}
+
+// False if the block has nothing to do.
+template <class Shape>
+__device__ __forceinline__ bool assign(const flash::ForwardJob& job,
+                                       typename Shape::Shared& shared) {
+  const int splits = job.partials.splits;
+  const auto [segment, rows] = flash::row_share(job.in.layout, blockIdx.x / splits, Shape::kRows);
+  if (rows.empty()) return false;
+  for (int row = threadIdx.x; row < Shape::kRows; row += Shape::kThreads) {
+    shared.visible[row] = segment.visible_keys(min(rows.begin + row, rows.end - 1));
+  }
+  shared.work.publish(
+      segment, rows,
+      flash::split_of(segment.keys_seen_by_any(rows), blockIdx.x % splits, splits, Shape::kKeys));
+  return true;
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1) forward_kernel(flash::ForwardJob job) {
+  auto& shared = shared_as<typename Shape::Shared>();
+  if (!assign<Shape>(job, shared)) return;
+  const flash::Operands& in = job.in;
+  const Assignment& work = shared.work;
+  const auto keys = [&](int tile) { return work.keys.tile(tile, Shape::kKeys); };
+
+  shared.inputs.queries.template start_loading<Shape::kThreads>(in, work.segment(in), work.rows,
+                                                                [](auto /*copy*/) {});
+  const auto start = [&](int tile, int stage) {
+    shared.inputs.keys[stage].template start_loading<Shape::kThreads>(in, work.segment(in),
+                                                                      keys(tile));
+  };
+  ForwardWarp<Shape> warp;
+  pipeline<Shape::kStages>(work.keys.tiles(Shape::kKeys), start, [&](int tile, int stage) {
+    warp.attend(shared, stage, keys(tile), in.scale * flash::kLog2E);
+  });
+
+  warp.stage(shared.results);
+  __syncthreads();
+  deliver(job, shared.results, work.segment(in), work.rows, blockIdx.x % job.partials.splits);
+}
+
+template <class Shape>
+void launch_forward(Context& ctx, const flash::ForwardJob& job) {
+  const std::int64_t blocks = flash::row_shares(job.in.layout, Shape::kRows) * job.partials.splits;
+  launch(ctx, Shape::kRowWarps == 1 ? "attention_decode_mma" : "attention_mma",
+         forward_kernel<Shape>,
+         {linear_grid(blocks), Shape::kThreads, sizeof(typename Shape::Shared)}, job);
+}
+
+// Tiles are as large as the registers allow, and all but one fit in 99 KiB. At D 128, 64 keys
+// spill.
+template <class T>
+void launch_for_many_rows(Context& ctx, const flash::ForwardJob& job, HeadClass heads) {
+  const int shared_kib = shared_bytes_per_block(ctx) >> 10;
+  switch (heads) {
+    case HeadClass::d64: return launch_forward<ForwardShape<T, D64, 32, 4, 64, 2>>(ctx, job);
+    case HeadClass::d128: return launch_forward<ForwardShape<T, D128, 32, 4, 48, 2>>(ctx, job);
+    case HeadClass::d192_v128:
+      return launch_forward<ForwardShape<T, D192V128, 32, 4, 32, 2>>(ctx, job);
+    case HeadClass::d256: return launch_forward<ForwardShape<T, D256, 16, 4, 32, 2>>(ctx, job);
+    default:
+      if (shared_kib < 150) return launch_forward<ForwardShape<T, Latent, 16, 1, 32, 2>>(ctx, job);
+      return launch_forward<ForwardShape<T, Latent, 16, 4, 32, 2>>(ctx, job);
+  }
+}
+
+// Decoding is bound by reading the keys: small blocks, so that many have copies in flight.
+template <class T>
+void launch_for_few_rows(Context& ctx, const flash::ForwardJob& job, HeadClass heads) {
+  switch (heads) {
+    case HeadClass::d64: return launch_forward<ForwardShape<T, D64, 16, 1, 32, 3>>(ctx, job);
+    case HeadClass::d128: return launch_forward<ForwardShape<T, D128, 16, 1, 32, 2>>(ctx, job);
+    case HeadClass::latent: return launch_forward<ForwardShape<T, Latent, 16, 1, 32, 2>>(ctx, job);
+    default: return launch_forward<ForwardShape<T, D256, 16, 1, 16, 2>>(ctx, job);
+  }
+}
+
+}  // namespace
+
+void mma_forward(Context& ctx, const flash::ForwardJob& job, HeadClass heads) {
+  const bool few_rows = job.in.layout.longest_segment() <= kDecodeRows;
+  with_half_type(job.in.q.dtype, [&]<class T>(T) {
+    (few_rows ? launch_for_few_rows<T> : launch_for_many_rows<T>)(ctx, job, heads);
+  });
+}
+
+}  // namespace amaxis::cuda

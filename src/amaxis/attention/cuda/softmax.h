@@ -1,0 +1,65 @@
+// Masks and the running softmax of a warp's rows. Scores stay unscaled until their exponential.
+#pragma once
+
+#include "amaxis/attention/internal/job.h"
+#include "amaxis/core/cuda/warp_tile.h"
+
+namespace amaxis::cuda {
+
+// Keeps a finite score and turns an infinite one into NaN, or -infinity would hide an overflow.
+template <class Scores>
+__device__ __forceinline__ void expose_overflow(Scores& scores) {
+  unrolled<Scores::kHeldRows>([&](int held) {
+    scores.for_each_in_row(held, [](float& score, int) { score = __fmaf_rn(score, 2.0f, -score); });
+  });
+}
+
+// `visible` has the keys that each of the warp's rows sees, and `keys` those of the tile.
+template <class Scores>
+__device__ __forceinline__ void mask(Scores& scores, const flash::Span* visible, flash::Span keys) {
+  unrolled<Scores::kHeldRows>([&](int held) {
+    const flash::Span columns = (visible[Scores::row(held)] & keys).counted_from(keys.begin);
+    scores.for_each_in_row(held, [&](float& score, int column) {
+      if (!columns.contains(column)) score = -INFINITY;
+    });
+  });
+}
+
+template <int HeldRows>
+class RunningSoftmax {
+ public:
+  __device__ __forceinline__ RunningSoftmax() {
+    unrolled<HeldRows>([&](int held) { rows_[held] = {-INFINITY, 0.0f}; });
+  }
+
+  // Turns masked scores into weights, and rescales the weighted `sums` of earlier keys to match.
+  // `scale` is positive, and includes log2(e).
+  template <class Scores, class Sums>
+  __device__ __forceinline__ void weigh(Scores& scores, float scale, Sums& sums) {
+    unrolled<HeldRows>([&](int held) {
+      flash::Softmax& row = rows_[held];
+      float largest = -INFINITY;
+      scores.for_each_in_row(held, [&](float score, int) { largest = fmaxf(largest, score); });
+      const float max = fmaxf(row.max, row_reduce(largest, Max{}) * scale);
+      const float shift = max == -INFINITY ? 0.0f : max;
+      const float factor = hw::exp2(row.max - shift);
+
+      row = {max, row.denominator * factor};
+      sums.for_each_in_row(held, [&](float& sum, int) { sum *= factor; });
+      scores.for_each_in_row(held, [&](float& score, int) {
+        score = hw::exp2(__fmaf_rn(score, scale, -shift));
+        row.denominator += score;
+      });
+    });
+  }
+
+  // Every lane must call.
+  __device__ __forceinline__ flash::Softmax finished(int held) const {
+    return {rows_[held].max, row_reduce(rows_[held].denominator, Sum{})};
+  }
+
+ private:
+  flash::Softmax rows_[HeldRows];  // each denominator is this lane's share of its row's
+};
+
+}  // namespace amaxis::cuda

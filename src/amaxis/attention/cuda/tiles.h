@@ -1,0 +1,183 @@
+// The tiles of the tensor-core attention kernels, and how they come from and go to global memory.
+#pragma once
+
+#include "amaxis/attention/cuda/kernels.h"
+#include "amaxis/core/cuda/warp_tile.h"
+
+namespace amaxis::cuda {
+
+using flash::Segment;
+using flash::Span;
+
+// Padded head sizes. With a positional part (MLA), the keys serve as the values.
+template <int Key, int Value, int Positional = 0>
+struct Widths {
+  static constexpr int kKey = Key;
+  static constexpr int kValue = Value;
+  static constexpr int kPositional = Positional;
+  static constexpr bool kLatent = Positional > 0;
+};
+
+using D64 = Widths<64, 64>;
+using D128 = Widths<128, 128>;
+using D192V128 = Widths<192, 128>;
+using D256 = Widths<256, 256>;
+using Latent = Widths<512, 512, 64>;
+
+// Calls function(T{}) with the device's type for FP16 or BF16.
+template <class Function>
+void with_half_type(DType dtype, Function function) {
+  if (dtype == DType::f16) return function(__half{});
+  function(__nv_bfloat16{});
+}
+
+// What a block works on. It lives in shared memory, so that it takes no registers between uses.
+struct Assignment {
+  Segment::Extents extents;
+  Span rows;
+  Span keys;
+
+  // All threads must call.
+  __device__ __forceinline__ void publish(const Segment& segment, Span own_rows, Span own_keys) {
+    if (threadIdx.x == 0) *this = {segment.extents(), own_rows, own_keys};
+    __syncthreads();
+  }
+  __device__ __forceinline__ Segment segment(const flash::Operands& in) const {
+    return {in.layout, extents};
+  }
+};
+
+__device__ __forceinline__ const std::byte* bytes_at(const Heads& halves, Place place, int column) {
+  return static_cast<const std::byte*>(halves.data) + 2 * (halves.offset(place) + column);
+}
+
+// Calls visit(copy) for each of this thread's rows of the tiles that hold `span`, which is not
+// empty. `copy(tile, tensor)` starts copying that row, or clears it if it lies past the span's end.
+template <int Rows, int Threads, class PlaceOf, class Visit>
+__device__ __forceinline__ void copy_rows(Span span, PlaceOf place_of, Visit visit) {
+  const Copier<Threads> copier;
+  copier.template for_each_row<Rows>([&](int row) {
+    const bool present = row < span.size();
+    const Place place = place_of(span.begin + (present ? row : 0));
+    visit([&]<class Tile>(Tile& tile, [[maybe_unused]] const Heads& from) {
+      if constexpr (Tile::kColumns > 0) {
+        copier.copy_row(tile, row, bytes_at(from, place, copier.column()),
+                        present ? from.width : 0);
+      }
+    });
+  });
+}
+
+// A whole tile of consecutive tokens, whose addresses cost one addition a row.
+template <int Threads, class Tile>
+__device__ __forceinline__ void copy_tokens(Tile& tile, const Heads& from, Place first) {
+  if constexpr (Tile::kColumns > 0) {
+    const Copier<Threads> copier;
+    first.token += copier.first_row();
+    const std::byte* source = bytes_at(from, first, copier.column());
+    copier.template for_each_row<Tile::kRows>([&](int row) {
+      copier.copy_row(tile, row, source, from.width);
+      source += 2 * copier.kRowsAtOnce * from.token_stride;
+    });
+  }
+}
+
+template <class T, class W, int Rows>
+struct QueryTiles {
+  SharedTile<T, Rows, W::kKey> q;
+  SharedTile<T, Rows, W::kPositional> q_pos;
+
+  // `also(copy)` copies whatever else goes with a row.
+  template <int Threads, class Also>
+  __device__ __forceinline__ void start_loading(const flash::Operands& in, const Segment& segment,
+                                                Span rows, Also also) {
+    const auto place_of = [&](int row) { return segment.row_place(row); };
+    copy_rows<Rows, Threads>(rows, place_of, [&](auto copy) {
+      copy(q, in.q);
+      copy(q_pos, in.q_pos);
+      also(copy);
+    });
+  }
+};
+
+template <class T, class W, int Keys>
+struct KeyTiles {
+  SharedTile<T, Keys, W::kKey> k;
+  SharedTile<T, Keys, W::kPositional> k_pos;
+  SharedTile<T, Keys, W::kLatent ? 0 : W::kValue> v;
+
+  __device__ __forceinline__ const auto& values() const {
+    if constexpr (W::kLatent) {
+      return k;
+    } else {
+      return v;
+    }
+  }
+
+  template <int Threads>
+  __device__ __forceinline__ void start_loading(const flash::Operands& in, const Segment& segment,
+                                                Span keys) {
+    if (in.layout.is_paged() || keys.size() < Keys) {
+      const auto place_of = [&](int key) { return segment.key_place(key); };
+      return copy_rows<Keys, Threads>(keys, place_of, [&](auto copy) {
+        copy(k, in.k);
+        copy(k_pos, in.k_pos);
+        copy(v, in.v);
+      });
+    }
+    const Place first = segment.flat_key_place(keys.begin);
+    copy_tokens<Threads>(k, in.k, first);
+    copy_tokens<Threads>(k_pos, in.k_pos, first);
+    copy_tokens<Threads>(v, in.v, first);
+  }
+};
+
+// Passes `count` tiles through `Stages` buffers. `start(tile, stage)` starts a tile's copies, and
+// `use(tile, stage)` runs when they have landed, together with any copies started before this call.
+// All threads of the block must call. They end at a barrier, with no copy in flight.
+template <int Stages, class Start, class Use>
+__device__ __forceinline__ void pipeline(int count, Start start, Use use) {
+  const auto start_group = [&](int tile) {
+    if (tile < count) start(tile, tile % Stages);
+    hw::commit_copies();
+  };
+  constexpr int kAhead = Stages > 1 ? Stages - 1 : 1;
+  unrolled<kAhead>(start_group);
+  for (int tile = 0; tile < count; ++tile) {
+    hw::wait_for_copies<kAhead - 1>();
+    __syncthreads();  // the tile has landed for all, and all have left the one before
+    if constexpr (Stages > 1) start_group(tile + kAhead);
+    use(tile, tile % Stages);
+    if constexpr (Stages == 1) {
+      __syncthreads();
+      start_group(tile + 1);
+    }
+  }
+  hw::wait_for_copies<0>();
+  __syncthreads();
+}
+
+// Where a staged row goes, and what it is multiplied by. A factor of 0 gives zeros, not NaN.
+struct RowTarget {
+  Destination to;
+  float factor;
+};
+
+// Writes the first `rows` rows, each of `width` elements, in 16-byte pieces.
+template <class Staged, class TargetOf>
+__device__ __forceinline__ void emit_rows(const Staged& staged, int rows, int width,
+                                          TargetOf target_of) {
+  constexpr int kGroups = Staged::kColumns / kGroupWidth;
+  for (int group = threadIdx.x; group < rows * kGroups; group += blockDim.x) {
+    const int row = group / kGroups;
+    const int column = group % kGroups * kGroupWidth;
+    if (column >= width) continue;
+    const RowTarget target = target_of(row);
+    Group<kGroupWidth> values = {};
+    if (target.factor != 0.0f) load_floats(&staged.values[row][column], values.values);
+    unrolled<kGroupWidth>([&](int i) { values[i] *= target.factor; });
+    emit(values, target.to, 0, column);
+  }
+}
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cmath>
+
+#include "amaxis/attention/internal/layout.h"
+#include "amaxis/core/context.h"
+
+namespace amaxis {
+namespace flash {
+
+// Kernels keep scores times log2(e), so that an exponential is one instruction.
+constexpr float kLog2E = 1.44269504f;
+constexpr float kLn2 = 0.693147181f;
+
+/// The score of a pair is `scale * (q · k + q_pos · k_pos)`.
+struct Operands {
+  Layout layout;
+  Heads q;
+  Heads k;
+  Heads v;
+  Heads q_pos{};  // these two have no width without MLA
+  Heads k_pos{};
+  float scale = 1.0f;
+  bool latent = false;  // v is k, and dk takes both gradients
+};
+
+/// What a row's softmax has gathered from some of its keys, in powers of two.
+struct alignas(8) Softmax {
+  float max;          // -infinity if it has seen no key
+  float denominator;  // Σ 2^(score - max): 0 if it has seen no key, NaN after an overflow
+
+  /// What turns the row's weighted sum into its output.
+  AMAXIS_PORTABLE float inverse() const { return denominator == 0.0f ? 0.0f : 1.0f / denominator; }
+  AMAXIS_PORTABLE float log_sum_exp() const { return max * kLn2 + logf(denominator); }
+};
+
+/// Results of the parts that a history is cut into, for a merge to finish.
+struct Partials {
+  int splits = 1;
+  Softmax* softmax = nullptr;  // [splits, rows]; null if forward finishes its rows itself
+  float* sums = nullptr;       // [splits, rows, Dv]: the weighted values, not yet divided
+
+  AMAXIS_PORTABLE explicit operator bool() const { return softmax != nullptr; }
+};
+
+/// There is at least one row.
+struct ForwardJob {
+  Operands in;
+  Heads out;
+  Heads lse;  // of width 1; may be absent
+  Partials partials{};
+
+  // A row's weighted sums go to its output, or to its split's partial results.
+  AMAXIS_PORTABLE Destination sums_destination(const Segment& segment, int row, int split) const {
+    if (!partials) return out.destination(segment.row_place(row));
+    const std::int64_t index = split * in.layout.rows() + segment.workspace_row(row);
+    return {{partials.sums + index * in.v.width, DType::f32, 1, in.v.width, 0}};
+  }
+  /// 0 stands for zeros, whatever the sums hold.
+  AMAXIS_PORTABLE float sums_factor(Softmax softmax) const {
+    return partials && softmax.denominator != 0.0f ? 1.0f : softmax.inverse();
+  }
+  AMAXIS_PORTABLE void deliver_softmax(const Segment& segment, int row, int split,
+                                       Softmax softmax) const {
+    if (partials) {
+      partials.softmax[split * in.layout.rows() + segment.workspace_row(row)] = softmax;
+    } else if (lse) {
+      *lse.at<float>(segment.row_place(row)) = softmax.log_sum_exp();
+    }
+  }
+};
+
+struct Gradients {
+  Heads q;
+  Heads k;
+  Heads v;
+  Heads q_pos{};
+  Heads k_pos{};
+
+  AMAXIS_PORTABLE bool of_queries() const { return q || q_pos; }
+  AMAXIS_PORTABLE bool of_keys() const { return k || v || k_pos; }
+};
+
+/// At least one gradient is wanted.
+struct BackwardJob {
+  Operands in;
+  Heads out;
+  Heads lse;
+  Heads dout;
+  Gradients gradients;
+  bool deterministic = false;
+};
+
+}  // namespace flash
+
+namespace cpu {
+void attention_forward(Context& ctx, const flash::ForwardJob& job);
+void attention_backward(Context& ctx, const flash::BackwardJob& job);
+}  // namespace cpu
+
+namespace cuda {
+void attention_forward(Context& ctx, const flash::ForwardJob& job);
+void attention_backward(Context& ctx, const flash::BackwardJob& job);
+}  // namespace cuda
+
+}  // namespace amaxis

@@ -1,0 +1,24 @@
+#pragma once
+
+// Conditions on paged plans and caches, which the layers check ahead too.
+
+#include "amaxis/attention/internal/paged_jobs.h"
+#include "amaxis/attention/paged_attention.h"
+
+namespace amaxis::flash {
+
+/// Holds a batch, on the context's device.
+const PagedPlan::Impl& check_paged_plan(const Check& check, const PagedPlan& plan);
+
+/// The same, and its queries can be appended.
+const PagedPlan::Impl& check_append_plan(const Check& check, const PagedPlan& plan);
+
+/// [pages, page_size, heads, width], as the plan has them.
+Heads check_cache(const Check& check, std::string_view name, const TensorView& cache,
+                  const PagedPlan::Impl& plan);
+
+/// [queries, heads, width].
+Heads check_queries(const Check& check, std::string_view name, const TensorView& rows,
+                    const PagedPlan::Impl& plan);
+
+}  // namespace amaxis::flash

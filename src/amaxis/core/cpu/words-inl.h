@@ -1,0 +1,66 @@
+// Vectors of the words that register tiles multiply. Included once per Highway target.
+#if defined(AMAXIS_CORE_CPU_WORDS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef AMAXIS_CORE_CPU_WORDS_INL_H
+#undef AMAXIS_CORE_CPU_WORDS_INL_H
+#else
+#define AMAXIS_CORE_CPU_WORDS_INL_H
+#endif
+
+#include "amaxis/core/cpu/simd-inl.h"
+#include "amaxis/core/cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace amaxis::cpu::HWY_NAMESPACE {
+
+/// Vectors across a register tile: with kTileRows, 24 of 32 registers or 12 of 16.
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+constexpr std::int64_t kPanelWidth = kTileVectors * kLanes;
+
+/// Only this target ever has `TileLayout::pairs`.
+constexpr bool kMayHavePairs = HWY_TARGET == HWY_AVX3;
+
+/// Both halves must be exact in BF16.
+HWY_INLINE Floats pair_up(Floats low, Floats high) {
+  return as_floats(shift_in_zeros<16>(as_bits(low)) | as_bits(high));
+}
+
+/// Rounds both halves to BF16. Call it only under `TileLayout::pairs`.
+HWY_INLINE Floats round_to_pairs(Floats low, Floats high) {
+#if HWY_TARGET == HWY_AVX3
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(low.raw), "v"(high.raw));
+  const Ints lane = hn::Iota(kInts, 0);
+  const Ints interleaved = lane | hn::ShiftLeft<16>(lane + splat_bits(kLanes));
+  return as_floats(Ints{_mm512_permutexvar_epi16(interleaved.raw, halves)});
+#else
+  const Ints upper_half = splat_bits(0xFFFF0000);
+  return pair_up(as_floats(round_to_bf16(low)), as_floats(round_to_bf16(high) & upper_half));
+#endif
+}
+
+/// Stores two vectors that follow each other along a left operand's depth, from `depth` on.
+template <bool kPairs>
+HWY_INLINE void store_left(Floats first, Floats second, Word* row, std::int64_t depth) {
+  if constexpr (kPairs) return store(round_to_pairs(first, second), row + depth / 2);
+  store(first, row + depth);
+  store(second, row + depth + kLanes);
+}
+
+/// Stores a right operand's vectors at `depth` and at `depth + kLanes`, which share a word if there
+/// are pairs. `depth` lies in the first half of a run of 2 * kLanes.
+template <bool kPairs>
+HWY_INLINE void store_right(Floats first, Floats second, Word* panels, std::int64_t panel_stride,
+                            std::uint64_t depth, std::uint64_t column) {
+  Word* const top = panels + column / kPanelWidth * panel_stride + column % kPanelWidth;
+  if constexpr (kPairs) {
+    const std::uint64_t word = depth / (2 * kLanes) * kLanes + depth % kLanes;
+    return store(round_to_pairs(first, second), top + word * kPanelWidth);
+  }
+  store(first, top + depth * kPanelWidth);
+  store(second, top + (depth + kLanes) * kPanelWidth);
+}
+
+}  // namespace amaxis::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

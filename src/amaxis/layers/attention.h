@@ -1,0 +1,107 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "amaxis/attention/paged_cache.h"
+#include "amaxis/layers/linear.h"
+#include "amaxis/layers/rope.h"
+
+namespace amaxis {
+
+/// Self-attention between two FP8 projections, "NAME.qkv" and "NAME.out". Queries and keys get an
+/// optional RMSNorm of each head, and then RoPE.
+class Attention final : public Layer {
+ public:
+  /// Borrowed, in any float types. The head size D follows from `qkv`. The last four are optional.
+  struct Weights {
+    TensorView qkv{};       ///< [(H + 2 Hkv) D, width]: the rows of q, then k, then v
+    TensorView out{};       ///< [width, H D]
+    TensorView qkv_bias{};  ///< [(H + 2 Hkv) D]
+    TensorView out_bias{};  ///< [width]
+    TensorView q_norm{};    ///< [D]
+    TensorView k_norm{};    ///< [D]
+  };
+
+  struct Options {
+    std::int64_t heads = 0;
+    std::int64_t kv_heads = 0;  ///< 0 is as many as `heads`
+    bool causal = true;
+    std::int64_t window = -1;  ///< as in AttentionOptions; not over a cache
+    std::optional<float> scale{};
+    std::optional<RopeOptions> rope = RopeOptions{};
+    float norm_epsilon = 1e-6f;
+    bool deterministic = false;  ///< as in AttentionOptions
+  };
+
+  /// What `backward` needs from one `forward`. Move-only; its memory is the context's.
+  class Saved {
+   public:
+    Saved() = default;
+
+   private:
+    friend class Attention;
+    Linear::Saved qkv_;
+    Linear::Saved out_;
+    Tensor heads_;  // [tokens, H + 2 Hkv, D], as attention read them
+    Tensor q_before_norm_;
+    Tensor k_before_norm_;
+    Tensor attended_;
+    Tensor lse_;
+    Shape x_shape_;
+    bool cached_ = false;
+  };
+
+  /// Those left out are not computed.
+  struct Gradients {
+    Output input{};
+    Output qkv{};
+    Output out{};
+    Output qkv_bias{};
+    Output out_bias{};
+    Output q_norm{};
+    Output k_norm{};
+    /// Over a cache: FP32, shaped as the cache and zero at first. It carries gradients to the calls
+    /// that appended earlier tokens, whose backward passes come later. Without it, those tokens
+    /// count as constants.
+    KeyValue cache{};
+  };
+
+  Attention(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
+            const Options& options);
+  Attention(Attention&&) noexcept;
+  Attention& operator=(Attention&&) noexcept;
+  ~Attention() override;
+
+  /// `x` is [..., width] with the plan's tokens, and attention runs in its type. `y` may be `x`,
+  /// and the input's gradient may be `dy`. `backward` takes the same plan again.
+  [[nodiscard]] Saved forward(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                              const Output& y);
+  void evaluate(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y);
+  void backward(Context& ctx, const SequencePlan& plan, const Saved& saved, const TensorView& dy,
+                const Gradients& gradients);
+
+  /// Tensors for this layer's keys and values, or for their gradients, which `cache` owns.
+  KeyValue add_storage(Context& ctx, PagedCache& cache, DType dtype) const;
+
+  /// The same over a cache of x's type: appends the plan's queries, then attends from them.
+  /// `backward` needs their histories still in the cache.
+  [[nodiscard]] Saved forward(Context& ctx, const PagedPlan& plan, const KeyValue& cache,
+                              const TensorView& x, const Output& y);
+  void evaluate(Context& ctx, const PagedPlan& plan, const KeyValue& cache, const TensorView& x,
+                const Output& y);
+  void backward(Context& ctx, const PagedPlan& plan, const KeyValue& cache, const Saved& saved,
+                const TensorView& dy, const Gradients& gradients);
+
+  /// As `Linear::rebind`.
+  void rebind(Context& ctx, const Weights& weights);
+
+  std::vector<Linear*> linears() override;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace amaxis

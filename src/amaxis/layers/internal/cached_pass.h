@@ -1,0 +1,42 @@
+#pragma once
+
+// What the layers that run over a paged cache share.
+
+#include "amaxis/attention/paged_attention.h"
+#include "amaxis/core/internal/check.h"
+#include "amaxis/core/tensor.h"
+
+namespace amaxis {
+
+/// One token's place in a layer's cache.
+struct CacheShape {
+  std::int64_t heads;
+  std::int64_t k_size;
+  std::int64_t v_size;
+};
+
+/// Refuses a plan that cannot be appended, and tensors that do not suit it and the layer.
+void check_layer_cache(const Check& check, std::string_view name, const PagedPlan& plan,
+                       const KeyValue& cache, DType dtype, const CacheShape& shape);
+
+/// The same of `gradients.cache`, which is FP32 and apart from the cache.
+void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyValue& cache,
+                          const KeyValue& gradient, const CacheShape& shape);
+
+/// Where one backward call sums the cache's gradient: added to the caller's FP32 tensors, or else
+/// in memory of its own.
+class CacheGradientSums {
+ public:
+  CacheGradientSums(Context& ctx, const KeyValue& cache, const KeyValue& carried);
+
+  const KeyValue& tensors() const { return tensors_; }
+  Output k() const { return own_k_ ? Output(tensors_.k) : accumulate(tensors_.k); }
+  Output v() const { return own_k_ ? Output(tensors_.v) : accumulate(tensors_.v); }
+
+ private:
+  Tensor own_k_;
+  Tensor own_v_;
+  KeyValue tensors_;
+};
+
+}  // namespace amaxis

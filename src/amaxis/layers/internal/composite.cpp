@@ -1,0 +1,112 @@
+#include "amaxis/layers/internal/composite.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "amaxis/core/copy.h"
+#include "amaxis/layers/internal/arguments.h"
+#include "amaxis/layers/rms_norm.h"
+
+namespace amaxis {
+namespace {
+
+TensorView as_rows(const TensorView& view, const Matrix& rows) {
+  return {
+      view.data(), view.dtype(), view.device(), {rows.rows, rows.columns}, {rows.row_stride, 1}};
+}
+
+}  // namespace
+
+TensorView check_tokens(const Check& check, std::string_view name, const TensorView& x,
+                        std::int64_t tokens, std::int64_t width) {
+  const Matrix rows = check.input(name, x).floating().last_axis(width).rows();
+  if (rows.rows != tokens) {
+    check.refuse(name, fmt::format("the plan's {} tokens", tokens),
+                 "shape " + to_string(x.shape()));
+  }
+  return as_rows(x, rows);
+}
+
+Output check_token_result(const Check& check, std::string_view name, const Output& result,
+                          const Shape& shape, bool optional) {
+  if (optional && !result) return {};
+  Output rows = result;
+  rows.tensor = as_rows(result.tensor, check_result(check, name, result, shape).matrix);
+  return rows;
+}
+
+void check_weight_gradients(const Check& check, std::initializer_list<WeightGradient> gradients,
+                            const TensorView& dy, const Output& dx) {
+  for (const WeightGradient& own : gradients) {
+    check.apart("gradients.input", dx.tensor, "a weight", own.weight);
+    if (!own.gradient) continue;
+    if (!own.weight) check.refuse(own.name, "none, as the layer has no such weight", "a tensor");
+    check_weight_gradient(check, own.name, own.gradient, own.weight.shape());
+    check.all_apart({{own.name, own.gradient.tensor}},
+                    {{"dy", dy}, {"gradients.input", dx.tensor}});
+    for (const WeightGradient& other : gradients) {
+      check.apart(own.name, own.gradient.tensor, "a weight", other.weight);
+      if (&other != &own)
+        check.apart(own.name, own.gradient.tensor, other.name, other.gradient.tensor);
+    }
+  }
+}
+
+void check_same_shapes(const Check& check, std::initializer_list<NamedTensor> weights,
+                       std::initializer_list<TensorView> before) {
+  const TensorView* old = before.begin();
+  for (const NamedTensor& weight : weights) {
+    if (*old) check.input(weight.name, weight.view).shape(old->shape());
+    if (!*old && weight.view) check.refuse(weight.name, "none, as before", "a tensor");
+    ++old;
+  }
+}
+
+void check_saved(const Check& check, const Linear& linear, const Linear::Saved& saved) {
+  if (linear.accepts(saved)) return;
+  check.refuse("saved", "the result of this layer's forward since its weights were last refreshed",
+               "an empty, foreign or stale one");
+}
+
+InputGradient::InputGradient(Context& ctx, const Output& result) : result_(result) {
+  if (result) sums_ = Tensor(ctx, DType::f32, result.tensor.shape());
+}
+
+Output InputGradient::next_term() {
+  return std::exchange(started_, true) ? accumulate(sums_) : Output(sums_);
+}
+
+void InputGradient::finish(Context& ctx) const {
+  if (result_) cast(ctx, sums_, result_);
+}
+
+Linear::Saved project(Context& ctx, Linear& linear, const TensorView& x, const Output& y,
+                      bool training) {
+  if (training) return linear.forward(ctx, x, y);
+  linear.evaluate(ctx, x, y);
+  return {};
+}
+
+TensorView merge_heads(const TensorView& heads) {
+  return heads.reshape({heads.size(0), heads.size(1) * heads.size(2)});
+}
+
+Tensor normalize_heads(Context& ctx, const TensorView& x, const TensorView& weight, float epsilon) {
+  Tensor input(ctx, x.dtype(), x.shape());
+  const Tensor normalized(ctx, x.dtype(), x.shape());
+  cast(ctx, merge_heads(x), merge_heads(input));
+  rms_norm(ctx, input, weight, normalized, {epsilon});
+  cast(ctx, merge_heads(normalized), merge_heads(x));
+  return input;
+}
+
+void normalize_heads_backward(Context& ctx, const TensorView& input, const TensorView& weight,
+                              float epsilon, const TensorView& gradient, const Output& dweight) {
+  const Tensor rows(ctx, input.dtype(), input.shape());
+  cast(ctx, merge_heads(gradient), merge_heads(rows));
+  rms_norm_backward(ctx, input, weight, rows, {.input = rows, .weight = dweight}, {epsilon});
+  cast(ctx, merge_heads(rows), merge_heads(gradient));
+}
+
+}  // namespace amaxis

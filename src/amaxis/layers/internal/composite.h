@@ -1,0 +1,68 @@
+#pragma once
+
+// What layers made of several Linears share. They check a whole call first, so that a refusal
+// comes before any projection has observed anything.
+
+#include <initializer_list>
+
+#include "amaxis/core/internal/check.h"
+#include "amaxis/layers/linear.h"
+
+namespace amaxis {
+
+/// `x` [..., in] of `tokens` rows, as [tokens, in].
+TensorView check_tokens(const Check& check, std::string_view name, const TensorView& x,
+                        std::int64_t tokens, std::int64_t width);
+
+/// A result of this shape, as [tokens, last axis]. It may be left out only if `optional`.
+Output check_token_result(const Check& check, std::string_view name, const Output& result,
+                          const Shape& shape, bool optional = false);
+
+/// A borrowed tensor of a layer, and where its gradient goes. Either may be absent.
+struct WeightGradient {
+  std::string_view name;
+  const TensorView& weight;
+  const Output& gradient;
+};
+
+/// Contiguous, shaped as their weights, and apart from each other, `dx`, `dy` and the weights.
+void check_weight_gradients(const Check& check, std::initializer_list<WeightGradient> gradients,
+                            const TensorView& dy, const Output& dx);
+
+/// `weights` are absent, or the same in shape as those in `before`.
+void check_same_shapes(const Check& check, std::initializer_list<NamedTensor> weights,
+                       std::initializer_list<TensorView> before);
+
+/// Refuses what did not come from this step's forward of `linear`.
+void check_saved(const Check& check, const Linear& linear, const Linear::Saved& saved);
+
+/// A layer input's gradient that several projections contribute to: summed in FP32, and cast once.
+class InputGradient {
+ public:
+  InputGradient(Context& ctx, const Output& result);
+
+  /// Where a projection's backward puts its part. Absent if the gradient is not wanted.
+  Output next_term();
+  void finish(Context& ctx) const;
+
+ private:
+  Output result_;
+  Tensor sums_;
+  bool started_ = false;
+};
+
+/// `forward` when training, or else `evaluate`.
+Linear::Saved project(Context& ctx, Linear& linear, const TensorView& x, const Output& y,
+                      bool training);
+
+/// [tokens, heads, size] as [tokens, heads * size].
+TensorView merge_heads(const TensorView& heads);
+
+/// RMSNorm of each head of `x` [tokens, heads, size], in place. Returns a copy of what it held.
+Tensor normalize_heads(Context& ctx, const TensorView& x, const TensorView& weight, float epsilon);
+
+/// Turns the gradient of that call's result into the gradient of its input, in place.
+void normalize_heads_backward(Context& ctx, const TensorView& input, const TensorView& weight,
+                              float epsilon, const TensorView& gradient, const Output& dweight);
+
+}  // namespace amaxis

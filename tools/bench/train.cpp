@@ -1,0 +1,39 @@
+// One step of `amaxis train`.
+#include "bench/benchmark.h"
+#include "train/trainer.h"
+
+namespace amaxis::tools {
+namespace {
+
+void time_train_step(Bench& bench, const Recipe& recipe) {
+  TrainFlags flags;
+  flags.model = {.blocks = std::vector<std::string>(bench.size("blocks"), "attention"),
+                 .width = bench.size("width"),
+                 .heads = bench.size("heads")};
+  flags.batch = bench.size("batch");
+  flags.length = bench.size("length");
+  flags.steps = 1'000'000;
+  const Corpus corpus("", flags.length);
+  Trainer trainer(bench.ctx(), flags, recipe, corpus);
+  bench.measure({.flops = 6 * trainer.parameters().count() * flags.batch * flags.length},
+                [&] { trainer.step(); });
+}
+
+}  // namespace
+
+std::vector<Benchmark> train_benchmarks() {
+  const std::vector<Dimension> model{{"blocks", 4, 4, 1},
+                                     {"width", 256, 4096, 32},
+                                     {"heads", 4, 32, 2},
+                                     {"batch", 8, 8, 2},
+                                     {"length", 256, 2048, 16}};
+  constexpr bool kGpuOnly = true;
+  return {
+      {"train_step", [](Bench& bench) { time_train_step(bench, default_recipe()); }, model},
+      {"train_step_bf16",
+       [](Bench& bench) { time_train_step(bench, LayerRecipe{.scaling = Scaling::none}); }, model,
+       kGpuOnly},
+  };
+}
+
+}  // namespace amaxis::tools
