@@ -223,7 +223,8 @@ pack_files() {
 }
 
 pack() {
-  local suffix=$1 targets=(amaxis-command amaxis-tests) case_folders=(../shared/cases/fp8) size
+  local suffix=$1 targets=(amaxis-command amaxis-tests) size
+  local case_folders=(../shared/cases/{fp8,attention,paged})
   [[ -z $suffix ]] || targets=(amaxis-emulated amaxis-tests-emulated)
   # shellcheck source=scripts/common.sh
   source "$here/common.sh"

@@ -18,8 +18,7 @@ struct FloatProducts {
 #if HWY_TARGET == HWY_AVX3
 struct PairProducts {
   static HWY_INLINE Floats add(Floats left, Floats right, Floats sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
-    return sum;
+    return add_pair_products(left, right, sum);
   }
 };
 #endif

@@ -24,6 +24,43 @@ HWY_INLINE Floats pair_up(Floats low, Floats high) {
   return as_floats(shift_in_zeros<16>(as_bits(low)) | as_bits(high));
 }
 
+/// Neighbouring elements, as they are stored.
+HWY_INLINE Floats load_pairs(const Bf16* from) {
+  constexpr hn::Repartition<std::uint16_t, FloatTag> kStored;
+  return hn::BitCast(kFloats, hn::LoadU(kStored, reinterpret_cast<const std::uint16_t*>(from)));
+}
+
+/// Pairs up two vectors' worth of each of two rows, column by column.
+HWY_INLINE void zip_pairs(const Bf16* low, const Bf16* high, Floats (&pairs)[2]) {
+#if HWY_TARGET == HWY_AVX3
+  const __m512i first = as_bits(load_pairs(low)).raw;
+  const __m512i second = as_bits(load_pairs(high)).raw;
+#pragma GCC unroll 2
+  for (int half = 0; half < 2; ++half) {
+    const Ints column = hn::Iota(kInts, half * kLanes);
+    const Ints sources = column | hn::ShiftLeft<16>(column + splat_bits(2 * kLanes));
+    pairs[half] = as_floats(Ints{_mm512_permutex2var_epi16(first, sources.raw, second)});
+  }
+#else
+  pairs[0] = pair_up(load(low), load(high));
+  pairs[1] = pair_up(load(low + kLanes), load(high + kLanes));
+#endif
+}
+
+/// sum + low * low + high * high. Call it only under `TileLayout::pairs`.
+HWY_INLINE Floats add_pair_products(Floats left, Floats right, Floats sum) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
+  return sum;
+#else
+  const auto low = [](Floats words)
+                       HWY_ATTR { return as_floats(hn::ShiftLeft<16>(as_bits(words))); };
+  const auto high = [](Floats words)
+                        HWY_ATTR { return as_floats(as_bits(words) & splat_bits(0xFFFF0000)); };
+  return hn::MulAdd(low(left), low(right), hn::MulAdd(high(left), high(right), sum));
+#endif
+}
+
 /// Rounds both halves to BF16. Call it only under `TileLayout::pairs`.
 HWY_INLINE Floats round_to_pairs(Floats low, Floats high) {
 #if HWY_TARGET == HWY_AVX3
