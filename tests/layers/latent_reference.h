@@ -1,0 +1,102 @@
+#pragma once
+
+// Multi-head latent attention in FP64, with keys and values expanded for every head.
+
+#include <array>
+#include <cmath>
+
+#include "amaxis/reference/attention.h"
+#include "amaxis/reference/model_ops.h"
+
+namespace amaxis::test {
+
+struct LatentReference {
+  using Matrix = reference::Matrix;
+  enum Weight : std::uint8_t { kQDown, kQNorm, kQ, kKvDown, kKvNorm, kKvUp, kOut, kWeights };
+
+  static constexpr std::int64_t kWidth = 20;
+  static constexpr std::int64_t kHeads = 3;
+  static constexpr std::int64_t kQueryRank = 12;
+  static constexpr std::int64_t kLatent = 14;
+  static constexpr std::int64_t kPlain = 5;
+  static constexpr std::int64_t kPositional = 4;
+  static constexpr std::int64_t kValue = 7;
+
+  /// The first two weights are empty if queries have full rank.
+  LatentReference(const std::array<Matrix, kWeights>& w, const std::vector<std::int64_t>& offsets,
+                  const Matrix& x, const Matrix& dy) {
+    constexpr double kEpsilon = 1e-6;
+    for (std::size_t i = 1; i < offsets.size(); ++i) {
+      for (std::int64_t position = 0; position < offsets[i] - offsets[i - 1]; ++position) {
+        ahead_.push_back(position);
+        back_.push_back(-position);
+      }
+    }
+    const bool low_rank = w[kQDown].size() > 0;
+    const Matrix q_compressed = low_rank ? project(x, w[kQDown]) : x;
+    const Matrix q_input = low_rank ? reference::rms_norm(q_compressed, w[kQNorm], kEpsilon) : x;
+    const Matrix compressed = project(x, w[kKvDown]);
+    const Matrix latent = reference::rms_norm(compressed.leftCols(kLatent), w[kKvNorm], kEpsilon);
+    const Matrix expanded = with_rows(project(latent, w[kKvUp]), x.rows() * kHeads);
+    Matrix k_pos(expanded.rows(), kPositional);
+    for (std::int64_t row = 0; row < k_pos.rows(); ++row) {
+      k_pos.row(row) = compressed.row(row / kHeads).tail(kPositional);
+    }
+    const reference::AttentionSolution heads = reference::attention(
+        {rotated(with_rows(project(q_input, w[kQ]), expanded.rows()), ahead_),
+         rotated(joined(expanded.leftCols(kPlain), k_pos), ahead_), expanded.rightCols(kValue),
+         kHeads, kHeads, 1 / std::sqrt(kPlain + kPositional),
+         reference::dense_visibility(offsets, offsets, Causal::top_left, -1)},
+        with_rows(product(dy, w[kOut]), expanded.rows()));
+    y = project(with_rows(heads.out, x.rows()), w[kOut]);
+    dw[kOut] = product(dy.transpose(), with_rows(heads.out, x.rows()));
+
+    const auto project_back = [&](Weight weight, const Matrix& input, const Matrix& gradient) {
+      dw[weight] = product(gradient.transpose(), input);
+      return product(gradient, w[weight]);
+    };
+    const auto normalize_back = [&](Weight weight, const Matrix& input, const Matrix& gradient) {
+      const auto both = reference::rms_norm_backward(input, w[weight], gradient, kEpsilon);
+      dw[weight] = both.weight;
+      return both.input;
+    };
+    const Matrix dk = rotated(heads.dk, back_);
+    Matrix dk_pos = Matrix::Zero(x.rows(), kPositional);
+    for (std::int64_t row = 0; row < dk.rows(); ++row) {
+      dk_pos.row(row / kHeads) += dk.row(row).tail(kPositional);
+    }
+    const Matrix d_latent = normalize_back(
+        kKvNorm, compressed.leftCols(kLatent),
+        project_back(kKvUp, latent, with_rows(joined(dk.leftCols(kPlain), heads.dv), x.rows())));
+    dx = project_back(kQ, q_input, with_rows(rotated(heads.dq, back_), x.rows()));
+    if (low_rank) dx = project_back(kQDown, x, normalize_back(kQNorm, q_compressed, dx));
+    dx += project_back(kKvDown, x, joined(d_latent, dk_pos));
+  }
+
+  Matrix y;
+  Matrix dx;
+  std::array<Matrix, kWeights> dw;
+
+ private:
+  static Matrix product(const Matrix& a, const Matrix& b) { return a.lazyProduct(b); }
+  static Matrix project(const Matrix& x, const Matrix& weight) {
+    return product(x, weight.transpose());
+  }
+  static Matrix with_rows(const Matrix& matrix, std::int64_t rows) {
+    return Matrix::Map(matrix.data(), rows, matrix.size() / rows);
+  }
+  static Matrix joined(const Matrix& left, const Matrix& right) {
+    Matrix both(left.rows(), left.cols() + right.cols());
+    both << left, right;
+    return both;
+  }
+  static Matrix rotated(const Matrix& heads, const std::vector<std::int64_t>& positions) {
+    return joined(heads.leftCols(kPlain), reference::rope(heads.rightCols(kPositional), positions,
+                                                          kPositional, 10000, true));
+  }
+
+  std::vector<std::int64_t> ahead_;
+  std::vector<std::int64_t> back_;
+};
+
+}  // namespace amaxis::test
