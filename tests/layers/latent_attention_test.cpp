@@ -68,7 +68,7 @@ struct Rig {
 
   Parameters parameters;
   LatentAttention layer;
-  PagedCache cache{4, 4};
+  PagedCache cache{5, 4};
   KeyValue storage;
   PagedPlan plan;
   Tensor x, dy, y;
@@ -188,7 +188,7 @@ TEST_P(LatentAttentionLayer, RefusalsChangeNoState) {
   EXPECT_REFUSED(backward({.cache = rig.storage}), "gradients.cache");
   EXPECT_REFUSED(backward({.cache = {.v = rig.storage.v}}), "gradients.cache");
   EXPECT_REFUSED(rig.layer.backward(ctx(), rig.plan, rig.storage, {}, rig.dy, {}), "saved");
-  rig.cache.extend(ctx(), {{rig.cache.create(), 1}}, rig.plan);
+  rig.cache.extend(ctx(), {{rig.cache.create(), 7}}, rig.plan);
   EXPECT_REFUSED(backward({}), "plan", "forward");
   EXPECT_EQ(rig.state(ctx()), before);
 }

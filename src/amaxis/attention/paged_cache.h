@@ -33,7 +33,9 @@ class PagedCache {
   Sequence create();
   /// A sequence with the same tokens. The two share pages until one of them would write to one.
   Sequence fork(Sequence parent);
-  /// Keeps the first `length` tokens.
+  /// Keeps the first `length` tokens. This and `free` let later appends overwrite slots that
+  /// earlier plans read, even those of a fork. To keep them for a backward pass, hold an unused
+  /// fork.
   void truncate(Sequence sequence, std::int64_t length);
   void free(Sequence sequence);
 

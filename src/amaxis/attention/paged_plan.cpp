@@ -1,6 +1,7 @@
 #include "amaxis/attention/paged_plan.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "amaxis/attention/internal/page_tables.h"
@@ -63,6 +64,8 @@ void PagedPlan::update(Context& ctx, const PagedBatch& batch) {
   const std::int64_t table_width = flash::build_tables(batch, plan.host_tables);
   upload(ctx, plan);
 
+  static std::atomic<std::int64_t> batches = 0;
+  plan.batch_number = ++batches;
   plan.pages = batch.pages;
   plan.page_size = batch.page_size;
   plan.copies = std::ssize(batch.copies);

@@ -87,6 +87,7 @@ struct LatentAttention::Impl {
     };
     Saved saved;
     saved.x_shape_ = x.shape();
+    saved.batch_number_ = batch_number(plan);
     saved.queries_ = heads_of_size(geometry.plain + geometry.positional);
     saved.folded_queries_ = heads_of_size(geometry.latent);
     saved.attended_ = heads_of_size(geometry.latent);
@@ -114,8 +115,8 @@ struct LatentAttention::Impl {
     check_saved(check, kv_down, saved.kv_down_);
     check_saved(check, out, saved.out_);
     check_layer_cache(check, "cache", plan, cache, saved.queries_.dtype(), cache_shape());
-    if (saved.queries_.size(0) != plan.queries())
-      check.refuse("plan", "the one that forward had", "another");
+    if (saved.batch_number_ != batch_number(plan))
+      check.refuse("plan", "the one that forward had", "another, or one updated since");
     check.input("dy", dy).shape(saved.x_shape_.with(-1, weights.out.size(0)));
     check_weight_gradients(check,
                            {{"gradients.q_down", weights.q_down, gradients.q_down},

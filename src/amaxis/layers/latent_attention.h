@@ -54,6 +54,7 @@ class LatentAttention final : public Layer {
     Tensor attended_;        // [tokens, H, R]
     Tensor lse_;
     Shape x_shape_;
+    std::int64_t batch_number_ = 0;
   };
 
   /// Those left out are not computed.

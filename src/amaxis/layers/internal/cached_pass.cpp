@@ -22,6 +22,10 @@ void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyVa
                   {{"cache", cache.k}, {"cache", cache.v}});
 }
 
+std::int64_t batch_number(const PagedPlan& plan) {
+  return plan.impl() != nullptr ? plan.impl()->batch_number : 0;
+}
+
 CacheGradientSums::CacheGradientSums(Context& ctx, const KeyValue& cache, const KeyValue& carried)
     : tensors_(carried) {
   if (carried.k) return;

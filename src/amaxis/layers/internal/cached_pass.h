@@ -23,6 +23,10 @@ void check_layer_cache(const Check& check, std::string_view name, const PagedPla
 void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyValue& cache,
                           const KeyValue& gradient, const CacheShape& shape);
 
+/// Tells the plan's batch from every other, and is 0 if it has none. Steps of decoding have the
+/// same shapes, so only this shows that a plan was updated between forward and backward.
+std::int64_t batch_number(const PagedPlan& plan);
+
 /// Where one backward call sums the cache's gradient: added to the caller's FP32 tensors, or else
 /// in memory of its own.
 class CacheGradientSums {
