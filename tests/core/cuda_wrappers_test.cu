@@ -9,57 +9,15 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <numeric>
 #include <vector>
 
 #include "amaxis/core/cuda/hw/fp8_convert.h"
-#include "amaxis/core/cuda/hw/launch.h"
 #include "amaxis/core/cuda/reduce.h"
 #include "amaxis/core/cuda/vector.h"
+#include "cuda_wrappers.h"
 
 namespace amaxis::cuda {
 namespace {
-
-class CudaWrappers : public testing::Test {
- protected:
-  void SetUp() override {
-    int devices = 0;
-    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
-  }
-
-  struct Geometry {
-    dim3 grid = 1;
-    dim3 block = kWarpSize;
-    size_t shared_bytes = 0;
-  };
-
-  template <class In, class Out>
-  static std::vector<Out> run(void (*kernel)(const In*, Out*), const Geometry& geometry,
-                              const std::vector<In>& input, size_t outputs) {
-    std::vector<Out> output(outputs);
-    In* in = nullptr;
-    Out* out = nullptr;
-    const size_t in_bytes = input.size() * sizeof(In);
-    const size_t out_bytes = outputs * sizeof(Out);
-    EXPECT_EQ(cudaMalloc(&in, in_bytes), cudaSuccess);
-    EXPECT_EQ(cudaMalloc(&out, out_bytes), cudaSuccess);
-    EXPECT_EQ(cudaMemcpy(in, input.data(), in_bytes, cudaMemcpyHostToDevice), cudaSuccess);
-    EXPECT_EQ(cudaMemsetAsync(out, 0, out_bytes), cudaSuccess);
-    EXPECT_EQ(hw::launch(kernel, geometry.grid, geometry.block, geometry.shared_bytes, nullptr,
-                         static_cast<const In*>(in), out),
-              cudaSuccess);
-    EXPECT_EQ(cudaMemcpy(output.data(), out, out_bytes, cudaMemcpyDeviceToHost), cudaSuccess);
-    cudaFree(in);
-    cudaFree(out);
-    return output;
-  }
-
-  static std::vector<int> counting(int count) {
-    std::vector<int> values(count);
-    std::iota(values.begin(), values.end(), 0);
-    return values;
-  }
-};
 
 __global__ void copy_by_index(const int* in, int* out) {
   const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;

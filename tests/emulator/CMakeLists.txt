@@ -84,6 +84,20 @@ amaxis_add_emulated_test(emulated 90 forward)
 amaxis_add_emulated_test(emulated 89 shuffled)
 amaxis_add_emulated_test(emulated 80 reverse)
 
+# Skipped without CuTe's headers, which only cute/layouts.cpp includes.
+set(AMAXIS_CUTE_INCLUDE_DIR "" CACHE PATH "The folder that holds cute/, to check layouts against")
+if(AMAXIS_CUTE_INCLUDE_DIR)
+  amaxis_add_objects(amaxis_cute_layouts cute/layouts.cpp)
+  target_include_directories(amaxis_cute_layouts SYSTEM PRIVATE
+    ${AMAXIS_CUTE_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_INCLUDE_DIRS}/cccl)
+  target_compile_options(amaxis_cute_layouts PRIVATE -O0)
+else()
+  amaxis_add_objects(amaxis_cute_layouts cute/absent.cpp)
+endif()
+target_link_libraries(amaxis-tests-emulated PRIVATE amaxis_cute_layouts)
+add_test(NAME cute-layouts COMMAND amaxis-tests-emulated --gtest_filter=CuteLayouts*)
+set_tests_properties(cute-layouts PROPERTIES SKIP_REGULAR_EXPRESSION "no CuTe" LABELS emulator)
+
 if(AMAXIS_EMULATOR_SANITIZERS)
   set(planted_bugs ${CMAKE_CURRENT_SOURCE_DIR}/planted_bugs_test.cu)
   set(common -DAMAXIS_EMULATOR_SANITIZED -g1)

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "amaxis/core/cuda/hw/async_copy.h"
 #include "amaxis/core/cuda/hw/launch.h"
 #include "amaxis/core/cuda/hw/memory.h"
 #include "emulator_fixture.h"
@@ -67,6 +68,41 @@ __global__ void misaligned_vector(float* out) {
 
 __global__ void overruns_dynamic_shared(float* /*out*/) {
   static_cast<volatile float*>(hw::dynamic_shared())[threadIdx.x + 1] = 0;
+}
+
+// Some threads copy ones into shared memory in two groups, and use the second after a wait that
+// leaves `Pending` groups in flight.
+template <int Pending, bool Drains = true>
+__global__ void uses_a_copy(float* out) {
+  constexpr int kCopiers = kThreads / 8;
+  auto* shared = static_cast<float*>(hw::dynamic_shared());
+  out[threadIdx.x] = shared[threadIdx.x] = 1;  // a stale value would be right too
+  __syncthreads();
+  for (unsigned group = 0; group < 2; ++group) {
+    const unsigned first = 4 * (group * kCopiers + threadIdx.x);
+    if (threadIdx.x < kCopiers) hw::copy_async(shared + first, out + first, true);
+    hw::commit_copies();
+  }
+  if constexpr (Pending >= 0) hw::wait_for_copies<Pending>();
+  __syncthreads();
+  const float value = shared[kThreads - 1];
+  __syncthreads();
+  if (Drains) hw::wait_for_copies<0>();
+  __syncthreads();
+  out[threadIdx.x] = value;
+}
+
+TEST_F(PlantedBugs, ACopyLandsOnlyAtItsOwnWait) {
+  constexpr int kNoWait = -1;
+  EXPECT_TRUE(writes_ones(uses_a_copy<0>, Order::kForward));
+  EXPECT_FALSE(writes_ones(uses_a_copy<1>, Order::kForward));
+  EXPECT_FALSE(writes_ones(uses_a_copy<kNoWait>, Order::kForward));
+}
+
+TEST_F(PlantedBugs, EndingWithCopiesInFlightFaults) {
+  EXPECT_EQ(run(uses_a_copy<1, false>, 1, kThreads * sizeof(float)), cudaErrorLaunchFailure);
+  EXPECT_TRUE(refused_for("copies in flight"));
+  EXPECT_TRUE(writes_ones(uses_a_copy<0>, Order::kForward));
 }
 
 TEST_F(PlantedBugs, CorrectKernelsPassInEveryOrder) {

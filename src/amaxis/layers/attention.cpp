@@ -118,7 +118,10 @@ struct Attention::Impl {
     const TensorView input = check_tokens(check, "x", x, tokens, weights.qkv.size(1));
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
-    check.all_apart({{"y", y.tensor}}, {{"a weight", weights.out}, {"a weight", weights.out_bias}});
+    for (const TensorView* weight : {&weights.qkv, &weights.out, &weights.qkv_bias,
+                                     &weights.out_bias, &weights.q_norm, &weights.k_norm}) {
+      check.apart("y", y.tensor, "a weight", *weight);
+    }
 
     Saved saved;
     saved.x_shape_ = x.shape();

@@ -186,6 +186,22 @@ cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned /*flags*/) {
   return allocate(pHost, size, Space::kPinned);
 }
 
+// Kernels then reach the range by its host address, as they do on Linux with unified addressing.
+cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned /*flags*/) {
+  const auto lock = lock_device();
+  if (space_of(ptr, size) != Space::kPageable) {
+    return refuse(cudaErrorHostMemoryAlreadyRegistered, "registering memory that is not pageable");
+  }
+  allocations()[reinterpret_cast<uintptr_t>(ptr)] = {size, size, Space::kPinned};
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* ptr) {
+  const auto lock = lock_device();
+  if (allocations().erase(reinterpret_cast<uintptr_t>(ptr)) == 1) return cudaSuccess;
+  return refuse(cudaErrorHostMemoryNotRegistered, "unregistering memory that is not registered");
+}
+
 cudaError_t cudaFree(void* devPtr) {
   return deallocate(devPtr, Space::kDevice);
 }

@@ -53,9 +53,13 @@ class RunningSoftmax {
     });
   }
 
-  // Every lane must call.
+  // Every lane must call. The largest weight is 2 to the rounding error of its score, so past about
+  // 2^28 the weights may vanish or overflow. That must give NaN, not the zeros of an empty row.
   __device__ __forceinline__ flash::Softmax finished(int held) const {
-    return {rows_[held].max, row_reduce(rows_[held].denominator, Sum{})};
+    const float max = rows_[held].max;
+    const float denominator = row_reduce(rows_[held].denominator, Sum{});
+    const bool lost = max != -INFINITY && (denominator < 0x1p-8f || denominator == INFINITY);
+    return {max, lost ? NAN : denominator};
   }
 
  private:

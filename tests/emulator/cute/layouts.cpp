@@ -1,0 +1,63 @@
+#include "layouts.h"
+
+#include <cute/tensor.hpp>
+
+namespace amaxis::emulator {
+namespace {
+
+template <class Layout>
+Table tabulate(const Layout& layout) {
+  Table table(cute::size<0>(layout), std::vector<int>(cute::size<1>(layout)));
+  for (int i = 0; i < cute::size<0>(layout); ++i) {
+    for (int j = 0; j < cute::size<1>(layout); ++j) {
+      table[i][j] = layout(i, j);
+    }
+  }
+  return table;
+}
+
+template <class Instruction>
+MmaTables mma_tables() {
+  using Traits = cute::MMA_Traits<Instruction>;
+  return {tabulate(typename Traits::ALayout{}), tabulate(typename Traits::BLayout{}),
+          tabulate(typename Traits::CLayout{})};
+}
+
+// A copy's layouts count bits.
+template <class Instruction>
+Table load_table() {
+  using Traits = cute::Copy_Traits<Instruction>;
+  std::vector<int> number_at(32 * 8);
+  for (int number = 0; number < 32 * 8; ++number) {
+    number_at[typename Traits::SrcLayout{}(number / 8, number % 8 * 16) / 16] = number;
+  }
+  Table table(32);
+  for (int i = 0; i < 32 * 8; ++i) {
+    table[i / 8].push_back(number_at[typename Traits::DstLayout{}(i / 8, i % 8 * 16) / 16]);
+  }
+  return table;
+}
+
+// The swizzles of 32, 64 and 128 bytes have 1, 2 and 3 bits.
+template <int Bits, int Columns>
+Table tile_table() {
+  using Width = cute::Int<(8 << Bits)>;
+  using Atom = cute::Layout<cute::Shape<cute::_8, Width>, cute::Stride<Width, cute::_1>>;
+  return tabulate(cute::tile_to_shape(cute::composition(cute::Swizzle<Bits, 3, 3>{}, Atom{}),
+                                      cute::Shape<cute::_32, cute::Int<Columns>>{}));
+}
+
+}  // namespace
+
+std::optional<CuteTables> cute_tables() {
+  return CuteTables{.f16 = mma_tables<cute::SM80_16x8x16_F32F16F16F32_TN>(),
+                    .bf16 = mma_tables<cute::SM80_16x8x16_F32BF16BF16F32_TN>(),
+                    .load_matrices = load_table<cute::SM75_U32x4_LDSM_N>(),
+                    .load_matrices_transposed = load_table<cute::SM75_U16x8_LDSM_T>(),
+                    .tile_16 = tile_table<1, 16>(),
+                    .tile_32 = tile_table<2, 32>(),
+                    .tile_64 = tile_table<3, 64>(),
+                    .tile_192 = tile_table<3, 192>()};
+}
+
+}  // namespace amaxis::emulator

@@ -1,0 +1,28 @@
+// What CuTe, NVIDIA's own description of the hardware, says of the layouts that the kernels use.
+// Plain tables, so that its headers never meet the emulator's.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+namespace amaxis::emulator {
+
+using Table = std::vector<std::vector<int>>;
+
+// [lane][element] is row + column * rows of the operand.
+struct MmaTables {
+  Table a, b, c;
+};
+
+struct CuteTables {
+  MmaTables f16, bf16;
+  // [lane][element] is the number of the element received, if lane `l` passes 8 l to 8 l + 7.
+  Table load_matrices, load_matrices_transposed;
+  // [row][column] is the element's index in a swizzled tile of 32 rows and so many columns.
+  Table tile_16, tile_32, tile_64, tile_192;
+};
+
+// Empty in a build without CuTe's headers.
+std::optional<CuteTables> cute_tables();
+
+}  // namespace amaxis::emulator

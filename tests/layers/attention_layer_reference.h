@@ -1,0 +1,101 @@
+#pragma once
+
+// The Attention layer's output and gradients, put together from the operators' references.
+
+#include <cmath>
+
+#include "amaxis/layers/attention.h"
+#include "amaxis/reference/attention.h"
+#include "amaxis/reference/model_ops.h"
+
+namespace amaxis::test {
+
+struct AttentionLayerSolution {
+  reference::Matrix y, input, qkv, out, qkv_bias, out_bias, q_norm, k_norm;
+};
+
+inline reference::Matrix with_columns(const reference::Matrix& matrix, std::int64_t columns) {
+  return Eigen::Map<const reference::Matrix>(matrix.data(), matrix.size() / columns, columns);
+}
+
+/// Queries or keys [tokens * heads, size] on their way from the projection to attention.
+struct NormAndRope {
+  reference::Matrix forward(const reference::Matrix& x) const {
+    return turn(gain.size() > 0 ? reference::rms_norm(x, gain, options.norm_epsilon) : x, 1);
+  }
+
+  reference::InputAndWeightGradients backward(const reference::Matrix& x,
+                                              const reference::Matrix& dy) const {
+    if (gain.size() == 0) return {turn(dy, -1), {}};
+    return reference::rms_norm_backward(x, gain, turn(dy, -1), options.norm_epsilon);
+  }
+
+  reference::Matrix turn(const reference::Matrix& x, int direction) const {
+    if (!options.rope) return x;
+    std::vector<std::int64_t> positions;
+    for (std::size_t s = 0; s + 1 < offsets.size(); ++s) {
+      for (std::int64_t i = 0; i < offsets[s + 1] - offsets[s]; ++i) {
+        positions.push_back(direction * i);
+      }
+    }
+    const RopeOptions& rope = *options.rope;
+    return reference::rope(x, positions, rope.dimensions == 0 ? x.cols() : rope.dimensions,
+                           rope.base, rope.interleaved);
+  }
+
+  const Attention::Options& options;
+  const std::vector<std::int64_t>& offsets;
+  reference::Matrix gain;
+};
+
+inline AttentionLayerSolution solve_attention_layer(Context& ctx, const Attention::Weights& weights,
+                                                    const Attention::Options& options,
+                                                    const std::vector<std::int64_t>& offsets,
+                                                    const reference::Matrix& x,
+                                                    const reference::Matrix& dy) {
+  using reference::Matrix;
+  const auto read = [&](const TensorView& view) {
+    return view ? reference::read(ctx, view) : Matrix{};
+  };
+  const auto project = [&](const Matrix& input, const Matrix& weight, const TensorView& bias) {
+    Matrix result = input.lazyProduct(weight.transpose());
+    if (bias) result.rowwise() += read(bias).row(0);
+    return result;
+  };
+  const Matrix w_qkv = read(weights.qkv);
+  const Matrix w_out = read(weights.out);
+  const std::int64_t kv_heads = options.kv_heads == 0 ? options.heads : options.kv_heads;
+  const std::int64_t size = w_out.cols() / options.heads;
+  const std::int64_t q_columns = w_out.cols();
+  const std::int64_t k_columns = kv_heads * size;
+
+  const Matrix all = project(x, w_qkv, weights.qkv_bias);
+  const Matrix q = with_columns(all.middleCols(0, q_columns), size);
+  const Matrix k = with_columns(all.middleCols(q_columns, k_columns), size);
+  const Matrix v = with_columns(all.middleCols(q_columns + k_columns, k_columns), size);
+  const NormAndRope q_path{options, offsets, read(weights.q_norm)};
+  const NormAndRope k_path{options, offsets, read(weights.k_norm)};
+  const reference::AttentionSolution core = reference::attention(
+      {q_path.forward(q), k_path.forward(k), v, options.heads, kv_heads,
+       options.scale ? *options.scale : 1 / std::sqrt(static_cast<double>(size)),
+       reference::dense_visibility(
+           offsets, offsets, options.causal ? Causal::top_left : Causal::none, options.window)},
+      with_columns(dy.lazyProduct(w_out), size));
+  const Matrix attended = with_columns(core.out, q_columns);
+
+  const reference::InputAndWeightGradients dq = q_path.backward(q, core.dq);
+  const reference::InputAndWeightGradients dk = k_path.backward(k, core.dk);
+  Matrix d_all(all.rows(), all.cols());
+  d_all << with_columns(dq.input, q_columns), with_columns(dk.input, k_columns),
+      with_columns(core.dv, k_columns);
+  return {.y = project(attended, w_out, weights.out_bias),
+          .input = d_all.lazyProduct(w_qkv),
+          .qkv = d_all.transpose().lazyProduct(x),
+          .out = dy.transpose().lazyProduct(attended),
+          .qkv_bias = d_all.colwise().sum(),
+          .out_bias = dy.colwise().sum(),
+          .q_norm = dq.weight,
+          .k_norm = dk.weight};
+}
+
+}  // namespace amaxis::test
