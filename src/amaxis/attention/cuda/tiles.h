@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amaxis/attention/cuda/kernels.h"
+#include "amaxis/core/cuda/tile_traffic.h"
 #include "amaxis/core/cuda/warp_tile.h"
 
 namespace amaxis::cuda {
@@ -24,13 +25,6 @@ using D192V128 = Widths<192, 128>;
 using D256 = Widths<256, 256>;
 using Latent = Widths<512, 512, 64>;
 
-// Calls function(T{}) with the device's type for FP16 or BF16.
-template <class Function>
-void with_half_type(DType dtype, Function function) {
-  if (dtype == DType::f16) return function(__half{});
-  function(__nv_bfloat16{});
-}
-
 // What a block works on. It lives in shared memory, so that it takes no registers between uses.
 struct Assignment {
   Segment::Extents extents;
@@ -46,10 +40,6 @@ struct Assignment {
     return {in.layout, extents};
   }
 };
-
-__device__ __forceinline__ const std::byte* bytes_at(const Heads& halves, Place place, int column) {
-  return static_cast<const std::byte*>(halves.data) + 2 * (halves.offset(place) + column);
-}
 
 // Calls visit(copy) for each of this thread's rows of the tiles that hold `span`, which is not
 // empty. `copy(tile, tensor)` starts copying that row, or clears it if it lies past the span's end.
@@ -131,53 +121,5 @@ struct KeyTiles {
     copy_tokens<Threads>(v, in.v, first);
   }
 };
-
-// Passes `count` tiles through `Stages` buffers. `start(tile, stage)` starts a tile's copies, and
-// `use(tile, stage)` runs when they have landed, together with any copies started before this call.
-// All threads of the block must call. They end at a barrier, with no copy in flight.
-template <int Stages, class Start, class Use>
-__device__ __forceinline__ void pipeline(int count, Start start, Use use) {
-  const auto start_group = [&](int tile) {
-    if (tile < count) start(tile, tile % Stages);
-    hw::commit_copies();
-  };
-  constexpr int kAhead = Stages > 1 ? Stages - 1 : 1;
-  unrolled<kAhead>(start_group);
-  for (int tile = 0; tile < count; ++tile) {
-    hw::wait_for_copies<kAhead - 1>();
-    __syncthreads();  // the tile has landed for all, and all have left the one before
-    if constexpr (Stages > 1) start_group(tile + kAhead);
-    use(tile, tile % Stages);
-    if constexpr (Stages == 1) {
-      __syncthreads();
-      start_group(tile + 1);
-    }
-  }
-  hw::wait_for_copies<0>();
-  __syncthreads();
-}
-
-// Where a staged row goes, and what it is multiplied by. A factor of 0 gives zeros, not NaN.
-struct RowTarget {
-  Destination to;
-  float factor;
-};
-
-// Writes the first `rows` rows, each of `width` elements, in 16-byte pieces.
-template <class Staged, class TargetOf>
-__device__ __forceinline__ void emit_rows(const Staged& staged, int rows, int width,
-                                          TargetOf target_of) {
-  constexpr int kGroups = Staged::kColumns / kGroupWidth;
-  for (int group = threadIdx.x; group < rows * kGroups; group += blockDim.x) {
-    const int row = group / kGroups;
-    const int column = group % kGroups * kGroupWidth;
-    if (column >= width) continue;
-    const RowTarget target = target_of(row);
-    Group<kGroupWidth> values = {};
-    if (target.factor != 0.0f) load_floats(&staged.values[row][column], values.values);
-    unrolled<kGroupWidth>([&](int i) { values[i] *= target.factor; });
-    emit(values, target.to, 0, column);
-  }
-}
 
 }  // namespace amaxis::cuda

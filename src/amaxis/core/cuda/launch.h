@@ -49,4 +49,11 @@ decltype(auto) with_float_type(DType dtype, Function function) {
   return function(float{});
 }
 
+// Calls function(T{}) with the device's type for FP16 or BF16.
+template <class Function>
+void with_half_type(DType dtype, Function function) {
+  if (dtype == DType::f16) return function(__half{});
+  function(__nv_bfloat16{});
+}
+
 }  // namespace amaxis::cuda
