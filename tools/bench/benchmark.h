@@ -74,6 +74,7 @@ inline std::vector<Dimension> attention_dimensions() {
 std::vector<Benchmark> fp8_benchmarks();
 std::vector<Benchmark> attention_benchmarks();
 std::vector<Benchmark> paged_benchmarks();
+std::vector<Benchmark> delta_benchmarks();
 std::vector<Benchmark> train_benchmarks();
 
 }  // namespace amaxis::tools

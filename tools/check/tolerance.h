@@ -45,4 +45,10 @@ inline double attention_limit(double norm, DType dtype) {
   return 0x1p-18 * norm + 2 * rounding_limit(norm, 0, dtype);
 }
 
+/// For the delta rule's results on random inputs. About six rounded operands lie on the way to
+/// each, and in FP32 a sum of a chunk's terms cancels in part.
+inline double delta_rule_limit(double norm, std::int64_t elements, DType dtype) {
+  return 0x1p-17 * norm + 3 * rounding_limit(norm, elements, dtype);
+}
+
 }  // namespace amaxis::tools

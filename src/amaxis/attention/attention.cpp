@@ -17,8 +17,8 @@ flash::Layout check_sequences(const Check& check, const AttentionInputs& in) {
       check.refuse("k", fmt::format("the batch size of q, {}", in.q.size(0)),
                    "shape " + to_string(in.k.shape()));
     }
-    layout.queries = batch_of(in.q);
-    layout.keys = batch_of(in.k);
+    layout.queries = check_batch(check, "q", in.q);
+    layout.keys = check_batch(check, "k", in.k);
     return layout;
   }
   const SequencePlan& key_plan = in.key_plan != nullptr ? *in.key_plan : *in.query_plan;
@@ -48,7 +48,7 @@ flash::Operands check_inputs(const Check& check, const AttentionInputs& in,
   flash::Layout layout = check_sequences(check, in);
   flash::check_head_counts(check, in.q, "k", in.k, layout);
   flash::check_mask(check, options, layout);
-  const float scale = flash::check_scale(check, options.scale, q.width);
+  const float scale = check_scale(check, options.scale, q.width);
   return {.layout = layout, .q = q, .k = k, .v = v, .scale = scale};
 }
 
@@ -64,7 +64,7 @@ void attention(Context& ctx, const AttentionInputs& inputs, const AttentionResul
   const flash::ForwardJob job{
       .in = check_inputs(check, inputs, options),
       .out = check_heads_result(check, "out", results.out, inputs.q.dtype(), out_shape(inputs)),
-      .lse = results.lse ? flash::check_lse(check, results.lse, results.out) : Heads{},
+      .lse = results.lse ? check_per_head(check, "lse", results.lse, results.out.shape()) : Heads{},
   };
   if (results.lse) check.output("lse", results.lse);
   check.all_apart({{"out", results.out}, {"lse", results.lse}},
@@ -79,7 +79,7 @@ void attention_backward(Context& ctx, const AttentionInputs& inputs,
   const flash::BackwardJob job{
       .in = check_inputs(check, inputs, options),
       .out = check_heads_like(check, "out", results.out, inputs.q.dtype(), out_shape(inputs)),
-      .lse = flash::check_lse(check, results.lse, results.out),
+      .lse = check_per_head(check, "lse", results.lse, results.out.shape()),
       .dout = check_heads_like(check, "dout", dout, inputs.q.dtype(), out_shape(inputs)),
       .gradients = {.q = check_heads_gradient(check, "gradients.q", gradients.q, inputs.q.shape()),
                     .k = check_heads_gradient(check, "gradients.k", gradients.k, inputs.k.shape()),

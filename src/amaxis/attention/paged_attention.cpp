@@ -71,8 +71,7 @@ flash::Operands check_inputs(const Check& check, const PagedPlan::Impl& plan, co
   }
   flash::check_head_counts(check, in.q.view, in.k.name, in.k.view, operands.layout);
   operands.layout.causal = options.causal ? Causal::bottom_right : Causal::none;
-  operands.scale =
-      flash::check_scale(check, options.scale, operands.q.width + operands.q_pos.width);
+  operands.scale = check_scale(check, options.scale, operands.q.width + operands.q_pos.width);
   if (options.splits < 0 || options.splits > flash::kMaxSplits) {
     check.refuse("splits", "1 to 32, or 0 to choose", std::to_string(options.splits));
   }
@@ -97,7 +96,8 @@ void forward(Context& ctx, const Check& check, const PagedPlan& plan, const Inpu
   const flash::ForwardJob job{
       .in = check_inputs(check, flash::check_paged_plan(check, plan), in, options),
       .out = check_heads_result(check, "out", results.out, in.q.view.dtype(), in.out_shape()),
-      .lse = results.lse ? flash::check_lse(check, results.lse, results.out) : Heads{}};
+      .lse =
+          results.lse ? check_per_head(check, "lse", results.lse, results.out.shape()) : Heads{}};
   if (results.lse) check.output("lse", results.lse);
   check.all_apart({{"out", results.out}, {"lse", results.lse}},
                   {in.q, in.k, in.v, in.q_pos, in.k_pos});
@@ -153,7 +153,7 @@ void backward(Context& ctx, const Check& check, const PagedPlan& paged_plan, con
       .deterministic = options.deterministic};
   if (job.gradients.of_queries() || job.gradients.of_keys()) {
     job.out = check_heads_like(check, "out", results.out, dout.dtype(), dout.shape());
-    job.lse = flash::check_lse(check, results.lse, results.out);
+    job.lse = check_per_head(check, "lse", results.lse, results.out.shape());
   }
   const NamedTensor statistics{"gradients.statistics", wanted.statistics};
   if (wanted.statistics) {

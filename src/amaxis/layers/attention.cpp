@@ -56,7 +56,7 @@ Geometry check_geometry(const Check& check, const Attention::Weights& weights,
   check_optional_vector(check, "weights.q_norm", weights.q_norm, geometry.size);
   check_optional_vector(check, "weights.k_norm", weights.k_norm, geometry.size);
   check_epsilon(check, "norm_epsilon", options.norm_epsilon);
-  flash::check_scale(check, options.scale, geometry.size);
+  check_scale(check, options.scale, geometry.size);
   flash::Layout unused;
   flash::check_mask(check, dense_options(options), unused);
   return geometry;

@@ -17,17 +17,8 @@ void check_head_counts(const Check& check, const TensorView& q, std::string_view
     check.refuse("q", "at most 2^30 rows for each sequence and key head",
                  fmt::format("{} tokens of {} heads", layout.queries.longest, group));
   }
-  if (layout.keys.longest > kMaxSequenceRows) {
-    check.refuse(k_name, "sequences of at most 2^30 tokens", std::to_string(layout.keys.longest));
-  }
   layout.kv_heads = static_cast<int>(k.size(-2));
   layout.group = Divider(static_cast<int>(group));
-}
-
-float check_scale(const Check& check, std::optional<float> scale, std::int64_t width) {
-  if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(width)));
-  if (!std::isfinite(*scale)) check.refuse("scale", "a finite number", fmt::format("{}", *scale));
-  return *scale;
 }
 
 void check_mask(const Check& check, const AttentionOptions& options, Layout& layout) {
@@ -43,15 +34,6 @@ void check_mask(const Check& check, const AttentionOptions& options, Layout& lay
   }
   layout.causal = options.causal;
   layout.window = static_cast<int>(std::min(options.window, kMaxSequenceRows));
-}
-
-Shape without_last_axis(const Shape& shape) {
-  return Shape(std::span(shape.begin(), shape.end() - 1));
-}
-
-Heads check_lse(const Check& check, const TensorView& lse, const TensorView& out) {
-  check.input("lse", lse).dtype(DType::f32).shape(without_last_axis(out.shape()));
-  return heads_of(with_unit_axis(lse));
 }
 
 }  // namespace amaxis::flash

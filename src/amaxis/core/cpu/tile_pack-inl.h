@@ -109,33 +109,6 @@ class LineReader {
   WidenLine widen_;
 };
 
-/// Transposes kLanes × kLanes words. Each round of unzipping rotates the index bits by one.
-HWY_INLINE void transpose_square(const Word* from, std::int64_t from_stride, Word* to,
-                                 std::int64_t to_stride) {
-  Floats rows[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    rows[i] = load(from + i * from_stride);
-  }
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Floats unzipped[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      unzipped[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
-      unzipped[kLanes / 2 + i] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      rows[i] = unzipped[i];
-    }
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    store(rows[i], to + i * to_stride);
-  }
-}
-
 /// Writes kLanes lines, from `first_line` on, as columns of `to`.
 inline void read_as_columns(const LineReader& reader, std::int64_t first_line, std::int64_t vectors,
                             Word* to, std::int64_t to_stride) {

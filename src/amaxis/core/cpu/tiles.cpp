@@ -51,7 +51,10 @@ HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* left, con
     __builtin_prefetch(sums + row * sums_stride + v * kLanes, /*for writing*/ 1, /*into L2*/ 2);
   });
 
-  for (const Word* end = left + product.words; left != end; ++left, panel += kPanelWidth) {
+  const std::int64_t left_step = product.left_step;
+  const std::int64_t right_step = product.right_step != 0 ? product.right_step : kPanelWidth;
+  for (const Word* end = left + product.words * left_step; left != end;
+       left += left_step, panel += right_step) {
     tile.for_each([&](int row, int v, Floats& sum) HWY_ATTR {
       sum = Products::add(splat(left[row * left_stride]), load(panel + v * kLanes), sum);
     });

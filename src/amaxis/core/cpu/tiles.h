@@ -38,6 +38,9 @@ struct TileProduct {
   float* sums;
   std::int64_t sums_stride;
   bool accumulate;
+  // From one word of depth to the next. With other steps than packing's, FP32 matrices need none.
+  std::int64_t left_step = 1;
+  std::int64_t right_step = 0;  // 0: the panel width
 };
 
 /// The longest side of a block that can be packed, in words.

@@ -40,6 +40,14 @@ struct alignas(128) SharedTile {
     return &elements[index(corner, row, column)];
   }
 
+  // For any row and column. It stays contiguous up to the next multiple of 8 columns.
+  __device__ __forceinline__ T* element(unsigned row, unsigned column) {
+    return at({0, column & ~7u}, row, column & 7);
+  }
+  __device__ __forceinline__ const T* element(unsigned row, unsigned column) const {
+    return at({0, column & ~7u}, row, column & 7);
+  }
+
   // Rounds two values into an even column and the next.
   __device__ __forceinline__ void store_pair(Corner corner, int row, int column,
                                              const float (&pair)[2]) {

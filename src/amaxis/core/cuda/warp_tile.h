@@ -21,6 +21,20 @@ struct WarpTile {
   __device__ __forceinline__ static int row(int held) { return 8 * held + lane_index() / 4; }
   __device__ __forceinline__ static int column(int held) { return 8 * held + lane_index() % 4 * 2; }
 
+  // The lane's elements by one index, for loops over several tiles at once.
+  static constexpr int kHeld = kHeldRows * kHeldPairs * 2;
+  __device__ __forceinline__ static int held_row(int i) { return i / 2 / kHeldPairs; }
+  __device__ __forceinline__ static int row_of(int i) { return row(held_row(i)); }
+  __device__ __forceinline__ static int column_of(int i) {
+    return column(i / 2 % kHeldPairs) + i % 2;
+  }
+  __device__ __forceinline__ float& operator[](int i) {
+    return pairs[held_row(i)][i / 2 % kHeldPairs][i % 2];
+  }
+  __device__ __forceinline__ float operator[](int i) const {
+    return pairs[held_row(i)][i / 2 % kHeldPairs][i % 2];
+  }
+
   // Calls visit(value, column) for the lane's elements of one held row.
   template <class Visit>
   __device__ __forceinline__ void for_each_in_row(int held, Visit visit) {
@@ -98,6 +112,21 @@ __device__ __forceinline__ TileOperand<Tile, false> rows_of(const Tile& tile) {
 template <class Tile>
 __device__ __forceinline__ TileOperand<Tile, true> columns_of(const Tile& tile) {
   return {tile};
+}
+
+// An operand's first 16 rows, widened into sums to add to.
+template <class T, class Sums, class Operand>
+__device__ __forceinline__ Sums load_sums(const Operand& operand) {
+  static_assert(Sums::kHeldRows == 2);
+  Sums sums;
+  unrolled<Sums::kHeldPairs / 2>([&](int step) {
+    Fragment fragment;
+    operand.template load<Side::a>(fragment, 0, 16 * step);
+    unrolled<4>([&](int matrix) {
+      unpack_word<T>(fragment[matrix], sums.pairs[matrix % 2][2 * step + matrix / 2]);
+    });
+  });
+  return sums;
 }
 
 // A warp's own sums, rounded to T, as the first operand of its next product.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace amaxis {
 namespace {
@@ -92,8 +93,22 @@ Sequences check_plan(const Check& check, std::string_view name, const SequencePl
   return {plan.device_offsets().data<std::int64_t>(), plan.capacity(), tokens, plan.longest()};
 }
 
-Sequences batch_of(const TensorView& view) {
+Sequences check_batch(const Check& check, std::string_view name, const TensorView& view) {
+  if (view.size(1) > kMaxSequenceRows)
+    check.refuse(name, "sequences of at most 2^30 tokens", std::to_string(view.size(1)));
   return {nullptr, view.size(0), view.size(0) * view.size(1), view.size(1)};
+}
+
+Heads check_per_head(const Check& check, std::string_view name, const TensorView& view,
+                     const Shape& rows) {
+  check.input(name, view).dtype(DType::f32).shape(Shape(std::span(rows.begin(), rows.end() - 1)));
+  return heads_of(with_unit_axis(view));
+}
+
+float check_scale(const Check& check, std::optional<float> scale, std::int64_t width) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(width)));
+  if (!std::isfinite(*scale)) check.refuse("scale", "a finite number", fmt::format("{}", *scale));
+  return *scale;
 }
 
 }  // namespace amaxis

@@ -3,6 +3,7 @@
 // Conditions on tensors of heads and on sequence plans, which the attention operators share.
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 #include "amaxis/core/internal/check.h"
@@ -40,6 +41,13 @@ Sequences check_plan(const Check& check, std::string_view name, const SequencePl
                      std::string_view tensor_name, std::int64_t tokens);
 
 /// The sequences of a tensor [batch, length, ...].
-Sequences batch_of(const TensorView& view);
+Sequences check_batch(const Check& check, std::string_view name, const TensorView& view);
+
+/// FP32, with one number for each row of a tensor of heads that has the shape `rows`.
+Heads check_per_head(const Check& check, std::string_view name, const TensorView& view,
+                     const Shape& rows);
+
+/// Finite, or else 1 / sqrt(width) if left out.
+float check_scale(const Check& check, std::optional<float> scale, std::int64_t width);
 
 }  // namespace amaxis

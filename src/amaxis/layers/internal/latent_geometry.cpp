@@ -49,7 +49,7 @@ LatentGeometry::LatentGeometry(const Check& check, const LatentAttention::Weight
     check.input("weights.q", weights.q).last_axis(kv_down.columns);
   }
   check_epsilon(check, "norm_epsilon", options.norm_epsilon);
-  flash::check_scale(check, options.scale, plain + positional);
+  check_scale(check, options.scale, plain + positional);
 }
 
 }  // namespace amaxis

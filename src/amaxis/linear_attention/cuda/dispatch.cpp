@@ -1,0 +1,42 @@
+#include "amaxis/core/internal/head_arguments.h"
+#include "amaxis/linear_attention/cuda/kernels.h"
+
+namespace amaxis::cuda {
+namespace {
+
+bool suits_tensor_cores(const delta::Operands& in) {
+  return in.sequences.tokens > 0 && in.q.dtype != DType::f32 && in.k.width <= kMaxMmaKeys &&
+         have_whole_groups({in.q, in.k, in.v});
+}
+
+}  // namespace
+
+void delta_forward(Context& ctx, const delta::ForwardJob& job) {
+  if (!suits_tensor_cores(job.in) || !have_whole_groups({job.out}))
+    return general_delta_forward(ctx, job);
+  const Tensor prepared = prepare_chunks(ctx, job.in, nullptr);
+  scan_chunks(ctx, job, prepared.data());
+}
+
+void delta_backward(Context& ctx, const delta::BackwardJob& job) {
+  const delta::Operands& in = job.in;
+  if (!suits_tensor_cores(in) ||
+      !have_whole_groups({job.dout, job.dq, job.dk, job.dv, in.per_channel() ? job.dg : Heads{}})) {
+    return general_delta_backward(ctx, job);
+  }
+  const Sequences& sequences = in.sequences;
+  const bool packed = sequences.offsets != nullptr;
+  const Tensor key_pairs(ctx, DType::f32, {in.chunks(), delta::kChunk, delta::kChunk});
+  const Tensor dstates(ctx, DType::f32,
+                       {sequences.tiles(delta::kChunk), in.heads, in.k.width, in.v.width});
+  const Tensor du(ctx, DType::f32,
+                  {packed ? 1 : sequences.count, packed ? sequences.tokens : sequences.longest,
+                   in.heads, in.v.width});
+  const DeltaWorkspace workspace{key_pairs.data<float>(), heads_of(dstates), heads_of(du)};
+
+  const Tensor prepared = prepare_chunks(ctx, in, workspace.key_pairs);
+  scan_chunks_backward(ctx, job, prepared.data(), workspace);
+  differentiate_chunks(ctx, job, prepared.data(), workspace);
+}
+
+}  // namespace amaxis::cuda

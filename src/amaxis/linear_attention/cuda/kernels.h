@@ -1,0 +1,31 @@
+// The CUDA kernels of the chunked delta rule, as dispatch.cpp sees them.
+#pragma once
+
+#include "amaxis/core/tensor.h"
+#include "amaxis/linear_attention/internal/job.h"
+
+namespace amaxis::cuda {
+
+// FP32 arithmetic, for any type, size and alignment.
+void general_delta_forward(Context& ctx, const delta::ForwardJob& job);
+void general_delta_backward(Context& ctx, const delta::BackwardJob& job);
+
+// The tensor-core kernels take 16-bit heads in whole groups of 8, with K up to this.
+inline constexpr int kMaxMmaKeys = 128;
+
+// What the reverse scan and the preparation leave for the last kernel of backward. All are FP32.
+struct DeltaWorkspace {
+  float* key_pairs;  // [chunks, 64, 64]: k i · k j, decayed between them
+  Heads dstates;     // the gradient of the state after each chunk
+  Heads du;          // shaped as v
+};
+
+// Returns one `Prepared` for each chunk. `key_pairs` may be null.
+Tensor prepare_chunks(Context& ctx, const delta::Operands& in, float* key_pairs);
+void scan_chunks(Context& ctx, const delta::ForwardJob& job, const void* prepared);
+void scan_chunks_backward(Context& ctx, const delta::BackwardJob& job, const void* prepared,
+                          const DeltaWorkspace& workspace);
+void differentiate_chunks(Context& ctx, const delta::BackwardJob& job, const void* prepared,
+                          const DeltaWorkspace& workspace);
+
+}  // namespace amaxis::cuda

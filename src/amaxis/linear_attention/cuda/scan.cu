@@ -1,0 +1,198 @@
+// Carries a state, or its gradient, through a sequence's chunks. Columns of the state do not mix,
+// so a block takes a slice of them, and a warp 16. All matrices are held transposed, with those
+// columns as their rows: then each product's result is the next one's first operand, without
+// leaving registers.
+#include "amaxis/linear_attention/cuda/chunk_tiles.h"
+
+namespace amaxis::cuda {
+namespace {
+
+constexpr int kThreads = kSlice / 16 * kWarpSize;
+
+template <class T, int Keys>
+struct Stage {
+  Prepared<T, Keys> prepared;
+  SharedTile<T, kChunk, kSlice> tokens;  // of v, or of dout
+
+  __device__ __forceinline__ void start_loading(const delta::Operands& in,
+                                                const Prepared<T, Keys>* all, const Heads& from,
+                                                const Chunk& chunk) {
+    start_copying(prepared, all[chunk.tile * in.heads + chunk.first.head]);
+    start_copying<kThreads>(tokens, from, chunk, blockIdx.y * kSlice);
+  }
+};
+
+using TokenTile = WarpTile<16, kChunk>;
+
+__device__ __forceinline__ int column_in_slice() {
+  return 16 * warp_index();
+}
+__device__ __forceinline__ int first_column() {
+  return blockIdx.y * kSlice + column_in_slice();
+}
+
+// Calls visit(value, element) with the elements of FP32 rows, `stride` apart, that exist.
+template <class Tile, class Visit>
+__device__ __forceinline__ void for_each_in_memory(Tile& tile, float* first, std::int64_t stride,
+                                                   int rows, int width, Visit visit) {
+  unrolled<Tile::kHeld>([&](int held) {
+    const int row = Tile::column_of(held);
+    const int column = first_column() + Tile::row_of(held);
+    if (row < rows && column < width) visit(tile[held], first[row * stride + column]);
+  });
+}
+
+template <int Keys>
+struct State : WarpTile<16, Keys> {
+  // An absent tensor reads as zeros, and is not written.
+  __device__ __forceinline__ void fetch(const Heads& from, Place first, int channels) {
+    if (!from) return;
+    for_each_in_memory(*this, from.at<float>(first), from.head_stride, channels, from.width,
+                       [](float& value, const float& element) { value = element; });
+  }
+  __device__ __forceinline__ void deliver(const Heads& to, Place first, int channels,
+                                          bool adds = false) {
+    if (!to) return;
+    for_each_in_memory(
+        *this, to.at<float>(first), to.head_stride, channels, to.width,
+        [&](float value, float& element) { element = adds ? element + value : value; });
+  }
+};
+
+template <class Tile>
+__device__ __forceinline__ void scale_columns(Tile& tile, const float* factors) {
+  unrolled<Tile::kHeld>([&](int held) { tile[held] *= factors[Tile::column_of(held)]; });
+}
+
+template <class T, class Tile>
+__device__ __forceinline__ Rounded<T, Tile> rounded(const Tile& tile) {
+  return {tile};
+}
+
+// Passes the warp's outputs through its own columns of `tokens`, to write them 16 bytes at a time.
+template <class T>
+__device__ __forceinline__ void deliver_outputs(TokenTile& out,
+                                                SharedTile<T, kChunk, kSlice>& tokens,
+                                                const Heads& to, const Chunk& chunk) {
+  unrolled<TokenTile::kHeld>([&](int held) {
+    *tokens.element(TokenTile::column_of(held), column_in_slice() + TokenTile::row_of(held)) =
+        from_float<T>(out[held]);
+  });
+  __syncwarp();
+  const int column = lane_index() % 2 * kGroupWidth;
+  for (int token = lane_index() / 2; token < chunk.tokens && first_column() + column < to.width;
+       token += kWarpSize / 2) {
+    hw::store(to.at<T>(chunk.place(token)) + first_column() + column,
+              hw::load<uint4>(tokens.element(token, column_in_slice() + column)));
+  }
+}
+
+template <class T, int Keys, int Stages>
+__global__ void __launch_bounds__(kThreads, 1)
+    scan_kernel(delta::ForwardJob job, const Prepared<T, Keys>* all) {
+  const delta::Operands& in = job.in;
+  const delta::Stream stream(in, blockIdx.x);
+  auto& stages = shared_as<Stage<T, Keys>[Stages]>();
+  State<Keys> state;
+  state.fetch(in.initial_state, stream.state_place(0), in.k.width);
+
+  const auto start = [&](int index, int stage) {
+    stages[stage].start_loading(in, all, in.v, stream.chunk(index));
+  };
+  pipeline<Stages>(stream.chunks(), start, [&](int index, int stage) {
+    auto& [prepared, tokens] = stages[stage];
+    state.deliver(job.chunk_states, stream.chunk(index).state_place(0), in.k.width);
+    TokenTile errors = load_sums<T, TokenTile>(columns_of(tokens).from(column_in_slice()));
+    multiply_add<Keys>(errors, rounded<T>(state), rows_of(prepared.update_reader));
+    scale_columns(errors, prepared.beta);
+    TokenTile u;
+    multiply_add<kChunk>(u, rounded<T>(errors), rows_of(prepared.inverse));
+
+    TokenTile out;
+    multiply_add<Keys>(out, rounded<T>(state), rows_of(prepared.output_reader));
+    multiply_add<kChunk>(out, rounded<T>(u), rows_of(prepared.output_pairs));
+    scale_columns(state, prepared.whole_decay);
+    multiply_add<kChunk>(state, rounded<T>(u), columns_of(prepared.k_at_end));
+    __syncwarp();
+    deliver_outputs(out, tokens, job.out, stream.chunk(index));
+  });
+  state.deliver(job.final_state, stream.state_place(0), in.k.width);
+}
+
+template <class T, int Keys, int Stages>
+__global__ void __launch_bounds__(kThreads, 1)
+    reverse_scan_kernel(delta::BackwardJob job, const Prepared<T, Keys>* all,
+                        DeltaWorkspace workspace) {
+  const delta::Operands& in = job.in;
+  const delta::Stream stream(in, blockIdx.x);
+  auto& stages = shared_as<Stage<T, Keys>[Stages]>();
+  State<Keys> dstate;
+  dstate.fetch(job.dfinal_state, stream.state_place(0), in.k.width);
+
+  const auto chunk_at = [&](int step) { return stream.chunk(stream.chunks() - 1 - step); };
+  const auto start = [&](int step, int stage) {
+    stages[stage].start_loading(in, all, job.dout, chunk_at(step));
+  };
+  pipeline<Stages>(stream.chunks(), start, [&](int step, int stage) {
+    const Prepared<T, Keys>& prepared = stages[stage].prepared;
+    const auto dout = columns_of(stages[stage].tokens).from(column_in_slice());
+    const Chunk chunk = chunk_at(step);
+    dstate.deliver(workspace.dstates, chunk.state_place(0), in.k.width);
+    TokenTile direct;  // du, but for what passes through later updates of the chunk
+    multiply_add<Keys>(direct, rounded<T>(dstate), rows_of(prepared.k_at_end));
+    multiply_add<kChunk>(direct, dout, columns_of(prepared.output_pairs));
+    TokenTile du;
+    multiply_add<kChunk>(du, rounded<T>(direct), columns_of(prepared.inverse));
+    for_each_in_memory(du, workspace.du.at<float>(chunk.place(0)), workspace.du.token_stride,
+                       chunk.tokens, in.v.width,
+                       [](float value, float& element) { element = value; });
+
+    scale_columns(du, prepared.beta);
+    scale_columns(dstate, prepared.whole_decay);
+    multiply_add<kChunk>(dstate, dout, columns_of(prepared.output_reader));
+    multiply_add<kChunk>(dstate, rounded<T>(du), columns_of(prepared.update_reader));
+  });
+  dstate.deliver(job.dinitial_state, stream.state_place(0), in.k.width,
+                 job.dinitial_state.accumulate);
+}
+
+// Calls function(prepared, shape, stages), with two stages if the card has room for them.
+template <class Function>
+void with_scan_shape(Context& ctx, const delta::Operands& in, const void* prepared,
+                     Function function) {
+  const dim3 grid(linear_grid(in.streams()), ceil_div(in.v.width, kSlice));
+  with_chunk_shape(in, [&]<class T>(T, auto keys) {
+    constexpr int kKeys = decltype(keys)::value;
+    constexpr size_t kBytes = sizeof(Stage<T, kKeys>);
+    const auto* typed = static_cast<const Prepared<T, kKeys>*>(prepared);
+    if constexpr (kKeys > 64) {
+      if (2 * kBytes > static_cast<size_t>(shared_bytes_per_block(ctx))) {
+        return function(typed, LaunchShape{grid, kThreads, kBytes},
+                        std::integral_constant<int, 1>{});
+      }
+    }
+    function(typed, LaunchShape{grid, kThreads, 2 * kBytes}, std::integral_constant<int, 2>{});
+  });
+}
+
+}  // namespace
+
+void scan_chunks(Context& ctx, const delta::ForwardJob& job, const void* prepared) {
+  with_scan_shape(
+      ctx, job.in, prepared,
+      [&]<class T, int Keys>(const Prepared<T, Keys>* all, const LaunchShape& shape, auto stages) {
+        launch(ctx, "delta_scan", scan_kernel<T, Keys, decltype(stages)::value>, shape, job, all);
+      });
+}
+
+void scan_chunks_backward(Context& ctx, const delta::BackwardJob& job, const void* prepared,
+                          const DeltaWorkspace& workspace) {
+  with_scan_shape(
+      ctx, job.in, prepared,
+      [&]<class T, int Keys>(const Prepared<T, Keys>* all, const LaunchShape& shape, auto stages) {
+        launch(ctx, "delta_reverse_scan", reverse_scan_kernel<T, Keys, decltype(stages)::value>,
+               shape, job, all, workspace);
+      });
+}
+
+}  // namespace amaxis::cuda

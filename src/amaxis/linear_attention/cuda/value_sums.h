@@ -1,0 +1,138 @@
+// The first half of a chunk's gradients: every product that sums over the columns of v.
+#pragma once
+
+#include "amaxis/linear_attention/cuda/decays.h"
+
+namespace amaxis::cuda {
+
+// A warp's block of tokens, and its half of the columns.
+template <int Columns>
+struct HalfRows : WarpTile<16, Columns / 2> {
+  using Tile = WarpTile<16, Columns / 2>;
+
+  __device__ static int first_token() { return 16 * token_block(); }
+  __device__ static int first_column() { return Columns / 2 * warp_half(); }
+
+  // Calls visit(held, token, column).
+  template <class Visit>
+  __device__ __forceinline__ static void for_each(Visit visit) {
+    unrolled<Tile::kHeld>([&](int held) {
+      visit(held, first_token() + Tile::row_of(held), first_column() + Tile::column_of(held));
+    });
+  }
+
+  // *this += a bᵀ
+  template <int Depth, class A, class B>
+  __device__ __forceinline__ void add_product(const A& a, const B& b) {
+    multiply_add<Depth>(*this, a.from(first_token()), b.from(first_column()));
+  }
+
+  template <class To>
+  __device__ __forceinline__ void store_in(To& to) {
+    this->store(to, first_token(), first_column());
+  }
+};
+
+template <class T, int Keys>
+struct SliceTiles {
+  KeyTile<T, Keys> update_reader;
+  SquareTile<T> inverse;
+  SharedTile<T, Keys, kSlice> state;   // before the chunk
+  SharedTile<T, Keys, kSlice> dstate;  // after it
+  SharedTile<T, kChunk, kSlice> du;
+  SharedTile<T, kChunk, kSlice> dout;
+  SharedTile<T, kChunk, kSlice> u;  // first v, then beta times the errors, then u
+};
+
+// Shared memory that lasts through both halves.
+template <int Keys>
+struct ChunkVectors {
+  float beta[kChunk];
+  float ddecay[Keys];  // the gradient of the whole chunk's decay
+};
+
+// Gradients of a chunk's prepared operands. Those of the update's reader and pairs lack a factor of
+// the token's beta.
+template <class T, int Keys>
+struct ValueSums {
+  HalfRows<Keys> update_reader;
+  HalfRows<Keys> output_reader;
+  HalfRows<Keys> k_at_end;
+  HalfRows<kChunk> update_pairs;
+  HalfRows<kChunk> output_pairs;
+  float dbeta[2] = {};  // this lane's share, for its two tokens
+
+  // Also writes dv. All threads must call, and they end at a barrier.
+  __device__ __forceinline__ void add_slice(const delta::BackwardJob& job,
+                                            const DeltaWorkspace& workspace, const Chunk& chunk,
+                                            int first, SliceTiles<T, Keys>& tiles,
+                                            ChunkVectors<Keys>& vectors) {
+    start_copying<kChunkThreads>(tiles.u, job.in.v, chunk, first);
+    start_copying<kChunkThreads>(tiles.dout, job.dout, chunk, first);
+    hw::commit_copies();
+    fetch_states(job, workspace, chunk, first, tiles, vectors);
+    fill_tile(tiles.du, [&](int token, int column) {
+      const auto du =
+          group_at<float>(workspace.du, chunk.place(token), first + column, token < chunk.tokens);
+      if (job.dv && token < chunk.tokens && first + column < job.dv.width) {
+        emit(make_group<kGroupWidth>([&](int i) { return du[i] * vectors.beta[token]; }),
+             job.dv.destination(chunk.place(token)), 0, first + column);
+      }
+      return du;
+    });
+    hw::wait_for_copies<0>();
+    __syncthreads();
+
+    recompute_updates(tiles, vectors);
+    update_pairs.template add_product<kSlice>(rows_of(tiles.du), rows_of(tiles.u));
+    output_pairs.template add_product<kSlice>(rows_of(tiles.dout), rows_of(tiles.u));
+    update_reader.template add_product<kSlice>(rows_of(tiles.du), rows_of(tiles.state));
+    output_reader.template add_product<kSlice>(rows_of(tiles.dout), rows_of(tiles.state));
+    k_at_end.template add_product<kSlice>(rows_of(tiles.u), rows_of(tiles.dstate));
+    __syncthreads();
+  }
+
+ private:
+  __device__ __forceinline__ static void fetch_states(const delta::BackwardJob& job,
+                                                      const DeltaWorkspace& workspace,
+                                                      const Chunk& chunk, int first,
+                                                      SliceTiles<T, Keys>& tiles,
+                                                      ChunkVectors<Keys>& vectors) {
+    fill_tile(tiles.state, [&](int channel, int column) {
+      const bool present = channel < job.in.k.width;
+      const auto state =
+          group_at<float>(job.chunk_states, chunk.state_place(channel), first + column, present);
+      const auto dstate =
+          group_at<float>(workspace.dstates, chunk.state_place(channel), first + column, present);
+      store_floats(tiles.dstate.element(channel, column), dstate.values);
+      float sum = 0.0f;
+      unrolled<kGroupWidth>([&](int i) { sum += state[i] * dstate[i]; });
+      for (int distance = kSlice / kGroupWidth / 2; distance > 0; distance /= 2) {
+        sum += __shfl_xor_sync(kFullWarp, sum, distance);
+      }
+      if (column == 0) vectors.ddecay[channel] = first == 0 ? sum : vectors.ddecay[channel] + sum;
+      return state;
+    });
+  }
+
+  __device__ __forceinline__ void recompute_updates(SliceTiles<T, Keys>& tiles,
+                                                    const ChunkVectors<Keys>& vectors) {
+    using Slice = HalfRows<kSlice>;
+    Slice errors;
+    errors.add_product<Keys>(rows_of(tiles.update_reader), columns_of(tiles.state));
+    Slice::for_each([&](int held, int token, int column) {
+      errors[held] += to_float(*tiles.u.element(token, column));
+      dbeta[Slice::held_row(held)] += errors[held] * to_float(*tiles.du.element(token, column));
+      errors[held] *= vectors.beta[token];
+    });
+    errors.store_in(tiles.u);
+    __syncthreads();
+    Slice u;
+    u.add_product<kChunk>(rows_of(tiles.inverse), columns_of(tiles.u));
+    __syncthreads();
+    u.store_in(tiles.u);
+    __syncthreads();
+  }
+};
+
+}  // namespace amaxis::cuda

@@ -1,0 +1,233 @@
+#include "amaxis/linear_attention/gated_delta.h"
+
+#include <fmt/core.h>
+
+#include "amaxis/core/internal/dispatch.h"
+#include "amaxis/core/internal/head_arguments.h"
+#include "amaxis/linear_attention/internal/job.h"
+
+namespace amaxis {
+namespace {
+
+// A call's validated inputs.
+class Arguments {
+ public:
+  Arguments(const Check& check, const DeltaInputs& in, const DeltaOptions& options)
+      : check_(check), in_(in) {
+    if (in.plan == nullptr && in.q.rank() == 3) {
+      check.refuse("plan", "one for packed tensors [tokens, heads, size]", "none");
+    }
+    const int rank = in.plan != nullptr ? 3 : 4;
+    operands.q = check_heads(check, "q", in.q, rank, delta::kMaxWidth);
+    operands.k = check_heads_like(check, "k", in.k, in.q.dtype(), in.q.shape());
+    operands.v = check_heads(check, "v", in.v, rank, delta::kMaxWidth);
+    check.input("v", in.v)
+        .dtype(in.q.dtype())
+        .shape(in.q.shape().with(-2, in.v.size(-2)).with(-1, in.v.size(-1)));
+    if (in.v.size(-2) % in.q.size(-2) != 0) {
+      check.refuse("v", fmt::format("a multiple of the {} heads of q and k", in.q.size(-2)),
+                   "shape " + to_string(in.v.shape()));
+    }
+    operands.heads = static_cast<int>(in.v.size(-2));
+    operands.group = Divider(operands.heads / static_cast<int>(in.q.size(-2)));
+    operands.sequences = check_sequences();
+    operands.g = in.g.rank() == rank ? check_heads_like(check, "g", in.g, DType::f32,
+                                                        in.v.shape().with(-1, in.q.size(-1)))
+                                     : check_per_head(check, "g", in.g, in.v.shape());
+    operands.beta = check_per_head(check, "beta", in.beta, in.v.shape());
+    operands.initial_state = optional_state("initial_state", in.initial_state);
+    operands.scale = check_scale(check, options.scale, in.q.size(-1));
+  }
+
+  Shape state_shape() const {
+    return {operands.sequences.count, operands.heads, operands.k.width, operands.v.width};
+  }
+  Shape chunk_states_shape() const {
+    return state_shape().with(0, operands.sequences.tiles(delta::kChunk));
+  }
+
+  Heads optional_state(std::string_view name, const TensorView& state) const {
+    return state ? check_heads_like(check_, name, state, DType::f32, state_shape()) : Heads{};
+  }
+
+  // A gradient of `input`, which may lack the last axis of a tensor of heads.
+  Heads gradient(std::string_view name, Output output, const TensorView& input) const {
+    if (!output) return {};
+    check_.output(name, output.tensor).shape(input.shape());
+    if (input.rank() < in_.v.rank()) output.tensor = with_unit_axis(output.tensor);
+    return check_heads_gradient(check_, name, output, output.tensor.shape());
+  }
+
+  void check_apart(std::initializer_list<NamedTensor> results) const {
+    check_.all_apart(results,
+                     {{"q", in_.q}, {"k", in_.k}, {"v", in_.v}, {"g", in_.g}, {"beta", in_.beta}});
+  }
+
+  // Tells apart plans of equal size, which would put chunks in other places.
+  std::uint64_t lengths_hash() const {
+    std::uint64_t hash = operands.sequences.longest;
+    if (in_.plan == nullptr) return hash;
+    for (const std::int64_t offset : in_.plan->offsets()) {
+      hash = hash * 0x100000001B3 + offset;
+    }
+    return hash;
+  }
+
+  delta::Operands operands;
+
+ private:
+  Sequences check_sequences() const {
+    if (in_.plan == nullptr) return check_batch(check_, "q", in_.q);
+    Sequences sequences = check_plan(check_, "plan", *in_.plan, "q", in_.q.size(0));
+    sequences.count = in_.plan->sequences();  // not its capacity, for which there are no states
+    return sequences;
+  }
+
+  const Check& check_;
+  const DeltaInputs& in_;
+};
+
+delta::ForwardJob check_forward(const Check& check, const Arguments& arguments,
+                                const DeltaInputs& in, const DeltaResults& results) {
+  const delta::ForwardJob job{
+      .in = arguments.operands,
+      .out = check_heads_result(check, "out", results.out, in.v.dtype(), in.v.shape()),
+      .final_state = arguments.optional_state("final_state", results.final_state),
+      .chunk_states = {}};
+  if (results.final_state) check.output("final_state", results.final_state);
+  arguments.check_apart({{"out", results.out}, {"final_state", results.final_state}});
+  check.apart("out", results.out, "initial_state", in.initial_state);
+  check.same_or_apart("final_state", results.final_state, "initial_state", in.initial_state);
+  return job;
+}
+
+// The gradient of q or k. Where value heads share a key head, each first gets its own.
+class KeyHeadGradient {
+ public:
+  KeyHeadGradient(Context& ctx, const delta::Operands& in, const Shape& shape, const Heads& total)
+      : job_{total,
+             total,
+             shape.rank() == 4 ? shape[0] : 1,
+             shape[-3],
+             static_cast<int>(shape[-2]),
+             in.group.divisor()} {
+    if (!total || job_.group == 1) return;
+    parts_ = Tensor(ctx, DType::f32, shape.with(-2, in.heads));
+    job_.parts = heads_of(parts_);
+  }
+
+  const Heads& by_value_head() const { return job_.parts; }
+  void finish(Context& ctx) const {
+    if (parts_) AMAXIS_DISPATCH(ctx, sum_head_groups, job_);
+  }
+
+ private:
+  delta::GroupSumJob job_;
+  Tensor parts_;
+};
+
+}  // namespace
+
+struct ChunkStatesAccess {
+  static ChunkStates make(Context& ctx, const Arguments& arguments) {
+    ChunkStates saved;
+    saved.states_ = Tensor(ctx, DType::f32, arguments.chunk_states_shape());
+    saved.lengths_hash_ = arguments.lengths_hash();
+    return saved;
+  }
+
+  static Heads check(const Check& check, const Arguments& arguments, const ChunkStates& saved) {
+    check.input("saved", saved.states_);
+    if (saved.states_.shape() != arguments.chunk_states_shape() ||
+        saved.lengths_hash_ != arguments.lengths_hash()) {
+      check.refuse("saved", "the states of a forward call on these sequences", "another call's");
+    }
+    return heads_of(saved.states_);
+  }
+};
+
+ChunkStates gated_delta(Context& ctx, const DeltaInputs& inputs, const DeltaResults& results,
+                        const DeltaOptions& options) {
+  const Check check(ctx, "gated_delta");
+  const Arguments arguments(check, inputs, options);
+  delta::ForwardJob job = check_forward(check, arguments, inputs, results);
+  ChunkStates saved = ChunkStatesAccess::make(ctx, arguments);
+  job.chunk_states = ChunkStatesAccess::check(check, arguments, saved);
+  if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_forward, job);
+  return saved;
+}
+
+void gated_delta_evaluate(Context& ctx, const DeltaInputs& inputs, const DeltaResults& results,
+                          const DeltaOptions& options) {
+  const Check check(ctx, "gated_delta_evaluate");
+  const delta::ForwardJob job =
+      check_forward(check, Arguments(check, inputs, options), inputs, results);
+  if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_forward, job);
+}
+
+void gated_delta_recurrent(Context& ctx, const DeltaInputs& inputs, const DeltaResults& results,
+                           const DeltaOptions& options) {
+  const Check check(ctx, "gated_delta_recurrent");
+  const delta::RecurrentJob job{
+      check_forward(check, Arguments(check, inputs, options), inputs, results)};
+  if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_recurrent, job);
+}
+
+void gated_delta_backward(Context& ctx, const DeltaInputs& inputs, const ChunkStates& saved,
+                          const DeltaResults& upstream, const DeltaGradients& gradients,
+                          const DeltaOptions& options) {
+  const Check check(ctx, "gated_delta_backward");
+  const Arguments arguments(check, inputs, options);
+  const Output& dstate = gradients.initial_state;
+  if (dstate) check.output("gradients.initial_state", dstate.tensor).dtype(DType::f32);
+  delta::BackwardJob job{
+      .in = arguments.operands,
+      .chunk_states = ChunkStatesAccess::check(check, arguments, saved),
+      .dout =
+          check_heads_like(check, "upstream.out", upstream.out, inputs.v.dtype(), inputs.v.shape()),
+      .dfinal_state = arguments.optional_state("upstream.final_state", upstream.final_state),
+      .dq = arguments.gradient("gradients.q", gradients.q, inputs.q),
+      .dk = arguments.gradient("gradients.k", gradients.k, inputs.k),
+      .dv = arguments.gradient("gradients.v", gradients.v, inputs.v),
+      .dg = arguments.gradient("gradients.g", gradients.g, inputs.g),
+      .dbeta = arguments.gradient("gradients.beta", gradients.beta, inputs.beta),
+      .dinitial_state =
+          check_heads_gradient(check, "gradients.initial_state", dstate, arguments.state_shape())};
+  const std::initializer_list<NamedTensor> results = {
+      {"gradients.q", gradients.q.tensor},       {"gradients.k", gradients.k.tensor},
+      {"gradients.v", gradients.v.tensor},       {"gradients.g", gradients.g.tensor},
+      {"gradients.beta", gradients.beta.tensor}, {"gradients.initial_state", dstate.tensor}};
+  arguments.check_apart(results);
+  check.all_apart(results,
+                  {{"upstream.out", upstream.out}, {"upstream.final_state", upstream.final_state}});
+  if (job.in.streams() == 0) return;
+
+  const KeyHeadGradient dq(ctx, job.in, inputs.q.shape(), job.dq);
+  const KeyHeadGradient dk(ctx, job.in, inputs.k.shape(), job.dk);
+  job.dq = dq.by_value_head();
+  job.dk = dk.by_value_head();
+  AMAXIS_DISPATCH(ctx, delta_backward, job);
+  dq.finish(ctx);
+  dk.finish(ctx);
+}
+
+void gated_delta_prefix_state(Context& ctx, const DeltaInputs& inputs, const ChunkStates& saved,
+                              const TensorView& counts, const TensorView& state) {
+  const Check check(ctx, "gated_delta_prefix_state");
+  const Arguments arguments(check, inputs, {});
+  check.input("counts", counts)
+      .dtype(DType::i32)
+      .shape({arguments.operands.sequences.count})
+      .contiguous();
+  const delta::RecurrentJob job{{.in = arguments.operands,
+                                 .out = {},
+                                 .final_state = check_heads_result(
+                                     check, "state", state, DType::f32, arguments.state_shape()),
+                                 .chunk_states = ChunkStatesAccess::check(check, arguments, saved)},
+                                counts.data<std::int32_t>()};
+  arguments.check_apart({{"state", state}});
+  check.same_or_apart("state", state, "initial_state", inputs.initial_state);
+  if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_recurrent, job);
+}
+
+}  // namespace amaxis

@@ -1,0 +1,170 @@
+#pragma once
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/internal/heads.h"
+#include "amaxis/core/internal/sequences.h"
+
+namespace amaxis {
+namespace delta {
+
+constexpr int kChunk = 64;
+constexpr int kMaxWidth = 256;
+
+// A state tensor's rows are at Place{sequence or chunk, value head, key channel}.
+
+/// There is at least one sequence. `g` has width 1 if there is one gate a head, and so has `beta`.
+struct Operands {
+  Sequences sequences;
+  int heads = 1;
+  Divider group;  // value heads for each key head
+  Heads q;
+  Heads k;
+  Heads v;
+  Heads g;
+  Heads beta;
+  Heads initial_state;  // may be absent
+  float scale = 1.0f;
+
+  AMAXIS_PORTABLE bool per_channel() const { return g.width > 1; }
+  AMAXIS_PORTABLE std::int64_t streams() const { return sequences.count * heads; }
+  /// Counting the spare ones of packed sequences.
+  AMAXIS_PORTABLE std::int64_t chunks() const { return sequences.tiles(kChunk) * heads; }
+};
+
+/// Up to kChunk tokens of one sequence and value head.
+struct Chunk {
+  Place first;
+  int key_head;
+  int tokens;         // 0 or less for a spare chunk
+  std::int64_t tile;  // its number among all sequences' chunks
+
+  AMAXIS_PORTABLE Place place(int token) const {
+    return {first.outer, first.token + token, first.head};
+  }
+  AMAXIS_PORTABLE Place key_place(int token) const {
+    return {first.outer, first.token + token, key_head};
+  }
+  AMAXIS_PORTABLE Place state_place(int channel) const { return {tile, first.head, channel}; }
+};
+
+/// One sequence and value head.
+class Stream {
+ public:
+  AMAXIS_PORTABLE Stream(const Operands& in, std::int64_t index)
+      : sequence_(index / in.heads),
+        first_token_(in.sequences.offsets != nullptr ? in.sequences.offsets[sequence_] : 0),
+        first_tile_(in.sequences.first_tile(sequence_, kChunk)),
+        head_(static_cast<int>(index % in.heads)),
+        key_head_(in.group.quotient(head_)),
+        length_(in.sequences.length(sequence_)) {}
+
+  AMAXIS_PORTABLE std::int64_t sequence() const { return sequence_; }
+  AMAXIS_PORTABLE int length() const { return length_; }
+  AMAXIS_PORTABLE int chunks() const { return (length_ + kChunk - 1) / kChunk; }
+  AMAXIS_PORTABLE Place state_place(int channel) const { return {sequence_, head_, channel}; }
+
+  AMAXIS_PORTABLE Chunk chunk(int index) const {
+    const int rest = length_ - index * kChunk;
+    return {{sequence_, first_token_ + index * kChunk, head_},
+            key_head_,
+            rest < kChunk ? rest : kChunk,
+            first_tile_ + index};
+  }
+
+ private:
+  std::int64_t sequence_;
+  std::int64_t first_token_;
+  std::int64_t first_tile_;
+  int head_;
+  int key_head_;
+  int length_;
+};
+
+/// `index` is below `Operands::chunks()`, and is `tile * heads + head`.
+AMAXIS_PORTABLE Chunk find_chunk(const Operands& in, std::int64_t index) {
+  const TileIndex at = in.sequences.find_tile(index / in.heads, kChunk);
+  return Stream(in, at.sequence * in.heads + index % in.heads).chunk(at.tile);
+}
+
+/// Any of the results may be absent.
+struct ForwardJob {
+  Operands in;
+  Heads out;
+  Heads final_state;
+  Heads chunk_states;
+};
+
+/// With `counts`, it replays from one of `chunk_states` to each count, and has no `out`.
+struct RecurrentJob : ForwardJob {
+  const std::int32_t* counts = nullptr;
+
+  /// Tokens count from the first of `start`, and may be more than it has.
+  struct Run {
+    Chunk start;
+    int tokens;
+    Heads state;  // absent: zeros
+    Place state_place;
+    bool valid;
+  };
+
+  AMAXIS_PORTABLE Run run_of(const Stream& stream) const {
+    const int count = counts != nullptr ? counts[stream.sequence()] : stream.length();
+    const bool valid = count >= 0 && count <= stream.length();
+    if (counts == nullptr || !valid || stream.length() == 0) {
+      return {stream.chunk(0), valid ? count : 0, in.initial_state, stream.state_place(0), valid};
+    }
+    const int index = (count < stream.length() ? count : count - 1) / kChunk;
+    const Chunk start = stream.chunk(index);
+    return {start, count - index * kChunk, chunk_states, start.state_place(0), true};
+  }
+};
+
+/// Any of the gradients may be absent. `dq` and `dk` have one head for each value head.
+struct BackwardJob {
+  Operands in;
+  Heads chunk_states;
+  Heads dout;
+  Heads dfinal_state;
+  Heads dq;
+  Heads dk;
+  Heads dv;
+  Heads dg;
+  Heads dbeta;
+  Heads dinitial_state;
+};
+
+/// Adds up each key head's gradients from its value heads, with the final cast. Not empty.
+struct GroupSumJob {
+  Heads parts;  // FP32
+  Heads total;
+  std::int64_t outer;
+  std::int64_t tokens;
+  int key_heads;
+  int group;
+
+  AMAXIS_PORTABLE std::int64_t rows() const { return outer * tokens * key_heads; }
+  AMAXIS_PORTABLE Place place(std::int64_t row) const {
+    return {row / key_heads / tokens, row / key_heads % tokens, static_cast<int>(row % key_heads)};
+  }
+  AMAXIS_PORTABLE const float* part(Place place, int member) const {
+    return parts.at<const float>({place.outer, place.token, place.head * group + member});
+  }
+};
+
+}  // namespace delta
+
+namespace cpu {
+void delta_forward(Context& ctx, const delta::ForwardJob& job);
+void delta_backward(Context& ctx, const delta::BackwardJob& job);
+void delta_recurrent(Context& ctx, const delta::RecurrentJob& job);
+void sum_head_groups(Context& ctx, const delta::GroupSumJob& job);
+}  // namespace cpu
+
+namespace cuda {
+void delta_forward(Context& ctx, const delta::ForwardJob& job);
+void delta_backward(Context& ctx, const delta::BackwardJob& job);
+void delta_recurrent(Context& ctx, const delta::RecurrentJob& job);
+void sum_head_groups(Context& ctx, const delta::GroupSumJob& job);
+}  // namespace cuda
+
+}  // namespace amaxis

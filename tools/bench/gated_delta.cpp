@@ -1,0 +1,65 @@
+// The chunked delta rule, forward and backward, on BF16 tensors.
+#include "amaxis/linear_attention/gated_delta.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "amaxis/core/copy.h"
+#include "amaxis/layers/rms_norm.h"
+#include "bench/benchmark.h"
+
+namespace amaxis::tools {
+namespace {
+
+Tensor uniform(Context& ctx, const Shape& shape, float least, float most) {
+  std::mt19937 engine;
+  std::uniform_real_distribution<float> distribution(least, most);
+  std::vector<float> values(shape.elements());
+  std::ranges::generate(values, [&] { return distribution(engine); });
+  return from_floats(ctx, values, DType::f32, shape);
+}
+
+template <bool kPerChannel, bool kStrong>
+void time_delta(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const std::int64_t size = bench.size("size");
+  const Shape keys{1, bench.size("tokens"), bench.size("key_heads"), size};
+  const Shape values = keys.with(2, bench.size("heads"));
+  const Shape per_head{1, values[1], values[2]};
+  const auto random = [&](const Shape& shape) { return bench.random(DType::bf16, shape); };
+  const Tensor q = random(keys), k = random(keys), dq = random(keys), dk = random(keys);
+  const Tensor v = random(values), out = random(values), dout = random(values), dv = random(values);
+  const float unit = 1 / std::sqrt(static_cast<float>(size));
+  rms_norm(ctx, k, uniform(ctx, {size}, unit, unit), k);
+  const Tensor g = uniform(ctx, kPerChannel ? values : per_head, kStrong ? -30.0f : -0.1f, 0.0f);
+  const Tensor beta = uniform(ctx, per_head, 0.0f, 1.0f);
+  const Tensor dg(ctx, DType::f32, g.shape()), dbeta(ctx, DType::f32, per_head);
+
+  // The recurrence reads the state twice and writes it once, and backward costs twice that.
+  bench.measure({.flops = 18 * values.elements() * size}, [&] {
+    const DeltaInputs in{q, k, v, g, beta};
+    gated_delta_backward(ctx, in, gated_delta(ctx, in, {out}), {dout}, {dq, dk, dv, dg, dbeta});
+  });
+}
+
+}  // namespace
+
+std::vector<Benchmark> delta_benchmarks() {
+  const std::vector<Dimension> by_head{{"tokens", 2048, 8192, 70},
+                                       {"key_heads", 8, 16, 1},
+                                       {"heads", 8, 32, 2},
+                                       {"size", 128, 128, 64}};
+  const std::vector<Dimension> by_channel{{"tokens", 2048, 4096, 70},
+                                          {"key_heads", 8, 16, 1},
+                                          {"heads", 8, 16, 1},
+                                          {"size", 128, 128, 64}};
+  return {
+      {"gated_delta", time_delta<false, false>, by_head},
+      {"gated_delta_strong", time_delta<false, true>, by_head},
+      {"kda", time_delta<true, false>, by_channel},
+      {"kda_strong", time_delta<true, true>, by_channel},
+  };
+}
+
+}  // namespace amaxis::tools
