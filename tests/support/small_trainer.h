@@ -9,7 +9,7 @@ namespace amaxis::test {
 struct SmallTrainer {
   static tools::TrainFlags small_flags() {
     tools::TrainFlags small;
-    small.model = {.blocks = {"conv"}, .width = 32, .heads = 2};
+    small.model = {.blocks = {"kda", "attention", "gated_delta"}, .width = 32, .heads = 2};
     small.batch = 2;
     small.length = 12;
     small.accumulate = 2;

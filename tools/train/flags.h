@@ -9,7 +9,7 @@
 namespace amaxis::tools {
 
 struct ModelShape {
-  std::vector<std::string> blocks = {"conv", "conv", "conv", "conv"};
+  std::vector<std::string> blocks = {"kda", "attention", "gated_delta", "attention"};
   std::int64_t width = 256;
   std::int64_t heads = 4;
   bool nondeterministic = false;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "amaxis/core/internal/dispatch.h"
+#include "amaxis/core/internal/head_arguments.h"
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/short_conv_job.h"
 
@@ -32,11 +33,8 @@ Matrix check_weight(const Check& check, const TensorView& weight, std::int64_t c
   return rows;
 }
 
-}  // namespace
-
-void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
+ShortConvJob check_forward(const Check& check, const SequencePlan& plan, const TensorView& x,
                 const TensorView& weight, const Output& y) {
-  const Check check(ctx, "short_conv");
   const ShortConvJob job{
       .sequences = check_plan(check, plan),
       .x = check_tokens(check, x, plan),
@@ -44,7 +42,32 @@ void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
       .y = check_result(check, "y", y, x.shape()),
   };
   check.all_apart({{"y", y.tensor}}, {{"x", x}, {"weight", weight}});
+  return job;
+}
+
+}  // namespace
+
+void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                const TensorView& weight, const Output& y) {
+  const ShortConvJob job = check_forward(Check(ctx, "short_conv"), plan, x, weight, y);
   if (job.y) AMAXIS_DISPATCH(ctx, short_conv, job);
+}
+
+void short_conv_continue(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                const TensorView& weight, const TensorView& history, const TensorView& y) {
+  const Check check(ctx, "short_conv_continue");
+  const ShortConvJob conv = check_forward(check, plan, x, weight, y);
+  const std::int64_t kept = conv.weight.columns - 1;
+  const ConvHistoryJob job{
+      .conv = conv,
+      .sequences = plan.sequences(),
+      .history = check_heads_result(check, "history", history, x.dtype(), {plan.sequences(), kept, conv.x.columns}),
+      .kept = static_cast<int>(kept),
+  };
+  check.all_apart({{"history", history}}, {{"x", x}, {"weight", weight}, {"y", y}});
+  if (!conv.y) return;
+  AMAXIS_DISPATCH(ctx, short_conv, conv);
+  if (job.history) AMAXIS_DISPATCH(ctx, short_conv_history, job);
 }
 
 void short_conv_backward(Context& ctx, const SequencePlan& plan, const TensorView& x,

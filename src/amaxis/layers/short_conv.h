@@ -13,6 +13,12 @@ namespace amaxis {
 void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
                 const TensorView& weight, const Output& y);
 
+/// The same for tokens that continue those of earlier calls. `history` [sequences, width - 1,
+/// channels], of x's type and zero at first, holds each sequence's last inputs, oldest first. The
+/// call moves it on.
+void short_conv_continue(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                const TensorView& weight, const TensorView& history, const TensorView& y);
+
 /// In any float types. Those left out are not computed.
 struct ShortConvGradients {
   Output input{};   ///< shaped as x

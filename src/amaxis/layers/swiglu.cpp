@@ -5,10 +5,12 @@
 #include "amaxis/layers/internal/swiglu_job.h"
 
 namespace amaxis {
+namespace {
 
-void swiglu(Context& ctx, const TensorView& gate, const TensorView& up, const Output& y) {
-  const Check check(ctx, "swiglu");
+void forward(Context& ctx, GateFunction function, const TensorView& gate, const TensorView& up, const Output& y) {
+  const Check check(ctx, function == GateFunction::silu ? "swiglu" : "glu");
   const SwigluJob job{
+      .function = function,
       .gate = check_activation(check, "gate", gate),
       .up = check.input("up", up).like(gate).rows(),
       .y = check_result(check, "y", y, gate.shape()),
@@ -18,10 +20,11 @@ void swiglu(Context& ctx, const TensorView& gate, const TensorView& up, const Ou
   if (job.y) AMAXIS_DISPATCH(ctx, swiglu, job);
 }
 
-void swiglu_backward(Context& ctx, const TensorView& gate, const TensorView& up,
+void backward(Context& ctx, GateFunction function, const TensorView& gate, const TensorView& up,
                      const TensorView& dy, const SwigluGradients& gradients) {
-  const Check check(ctx, "swiglu_backward");
+  const Check check(ctx, function == GateFunction::silu ? "swiglu_backward" : "glu_backward");
   const SwigluBackwardJob job{
+      .function = function,
       .gate = check_activation(check, "gate", gate),
       .up = check.input("up", up).like(gate).rows(),
       .dy = check.input("dy", dy).like(gate).rows(),
@@ -34,6 +37,24 @@ void swiglu_backward(Context& ctx, const TensorView& gate, const TensorView& up,
   }
   check.apart("gradients.up", gradients.up.tensor, "gradients.gate", gradients.gate.tensor);
   if (job.dgate || job.dup) AMAXIS_DISPATCH(ctx, swiglu_backward, job);
+}
+
+}  // namespace
+
+void swiglu(Context& ctx, const TensorView& gate, const TensorView& up, const Output& y) {
+  forward(ctx, GateFunction::silu, gate, up, y);
+}
+
+void swiglu_backward(Context& ctx, const TensorView& gate, const TensorView& up, const TensorView& dy, const SwigluGradients& gradients) {
+  backward(ctx, GateFunction::silu, gate, up, dy, gradients);
+}
+
+void glu(Context& ctx, const TensorView& gate, const TensorView& up, const Output& y) {
+  forward(ctx, GateFunction::sigmoid, gate, up, y);
+}
+
+void glu_backward(Context& ctx, const TensorView& gate, const TensorView& up, const TensorView& dy, const SwigluGradients& gradients) {
+  backward(ctx, GateFunction::sigmoid, gate, up, dy, gradients);
 }
 
 }  // namespace amaxis

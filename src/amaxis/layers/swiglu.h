@@ -19,4 +19,9 @@ struct SwigluGradients {
 void swiglu_backward(Context& ctx, const TensorView& gate, const TensorView& up,
                      const TensorView& dy, const SwigluGradients& gradients);
 
+/// The same pair for `y = sigmoid(gate) * up`.
+void glu(Context& ctx, const TensorView& gate, const TensorView& up, const Output& y);
+void glu_backward(Context& ctx, const TensorView& gate, const TensorView& up, const TensorView& dy,
+                  const SwigluGradients& gradients);
+
 }  // namespace amaxis

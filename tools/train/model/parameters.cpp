@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "amaxis/core/copy.h"
 #include "amaxis/core/error.h"
 
@@ -31,6 +33,13 @@ Weight Parameters::normal(Context& ctx, const std::string& name, const Shape& sh
     value = distribution(generator_);
   }
   return add(ctx, name, from_floats(ctx, values, DType::f32, shape), /*decays=*/true);
+}
+
+Weight Parameters::uniform(Context& ctx, const std::string& name, std::int64_t size, float low, float high) {
+  std::uniform_real_distribution<float> distribution(low, high);
+  std::vector<float> values(size);
+  std::ranges::generate(values, [&] { return distribution(generator_); });
+  return add(ctx, name, from_floats(ctx, values, DType::f32, {size}), /*decays=*/false);
 }
 
 Weight Parameters::ones(Context& ctx, const std::string& name, std::int64_t size) {

@@ -21,6 +21,8 @@ class Parameters {
 
   /// Drawn from a normal distribution, and decayed.
   Weight normal(Context& ctx, const std::string& name, const Shape& shape, float deviation = 0.02f);
+  /// Drawn uniformly from `low` to `high`, and not decayed.
+  Weight uniform(Context& ctx, const std::string& name, std::int64_t size, float low, float high);
   /// A norm's gain, which is not decayed.
   Weight ones(Context& ctx, const std::string& name, std::int64_t size);
 

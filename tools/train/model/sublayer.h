@@ -85,6 +85,7 @@ class Sublayer : public Layer {
 
 std::unique_ptr<Sublayer> make_mlp(const Builder& builder, const std::string& name);
 std::unique_ptr<Sublayer> make_attention_mixer(const Builder& builder, const std::string& name);
-std::unique_ptr<Sublayer> make_conv_mixer(const Builder& builder, const std::string& name);
+std::unique_ptr<Sublayer> make_gated_delta_mixer(const Builder& builder, const std::string& name);
+std::unique_ptr<Sublayer> make_kda_mixer(const Builder& builder, const std::string& name);
 
 }  // namespace amaxis::tools

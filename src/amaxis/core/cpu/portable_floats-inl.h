@@ -39,6 +39,11 @@ HWY_INLINE void deliver(Floats values, const Destination& to, std::int64_t row,
   emit(values, row_of(to, row), column, to.matrix.columns - column);
 }
 
+/// One element, in every lane.
+HWY_INLINE Floats fetch_one(const Matrix& from, std::int64_t row, std::int64_t column) {
+  return splat(hn::GetLane(fetch(from, row, column)));
+}
+
 HWY_INLINE Floats fetch(const Heads& from, Place place, int column) {
   return fetch(from.row(place), 0, column);
 }

@@ -43,6 +43,10 @@ __device__ __forceinline__ void deliver(Floats value, const Destination& to, std
   if (column < to.matrix.columns) emit(Group<1>{{value}}, to, row, column);
 }
 
+__device__ __forceinline__ Floats fetch_one(const Matrix& from, std::int64_t row, std::int64_t column) {
+  return fetch(from, row, column);
+}
+
 __device__ __forceinline__ Floats fetch(const Heads& from, Place place, int column) {
   return fetch(from.row(place), 0, column);
 }

@@ -27,12 +27,14 @@ HWY_INLINE void for_each_gate(Row gate, std::int64_t length, const Body& body) {
 }
 
 HWY_FLATTEN void swiglu_rows(const SwigluJob& job, std::int64_t begin, std::int64_t end) {
+  const bool is_silu = job.function == GateFunction::silu;
   for (std::int64_t row = begin; row < end; ++row) {
     const Row gate = row_of(job.gate, row);
     const Row up = row_of(job.up, row);
     const Row y = row_of(job.y, row);
     const auto activate = [&](std::int64_t i, std::int64_t count, Floats sigmoids) HWY_ATTR {
-      emit(load(gate, i, count) * sigmoids * load(up, i, count), y, i, count);
+      const Floats opening = is_silu ? load(gate, i, count) * sigmoids : sigmoids;
+      emit(opening * load(up, i, count), y, i, count);
     };
     for_each_gate(gate, job.gate.columns, activate);
   }
@@ -40,6 +42,7 @@ HWY_FLATTEN void swiglu_rows(const SwigluJob& job, std::int64_t begin, std::int6
 
 HWY_FLATTEN void swiglu_backward_rows(const SwigluBackwardJob& job, std::int64_t begin,
                                       std::int64_t end) {
+  const bool is_silu = job.function == GateFunction::silu;
   for (std::int64_t row = begin; row < end; ++row) {
     const Row gate = row_of(job.gate, row);
     const Row up = row_of(job.up, row);
@@ -50,8 +53,10 @@ HWY_FLATTEN void swiglu_backward_rows(const SwigluBackwardJob& job, std::int64_t
       const Floats gates = load(gate, i, count);
       const Floats ups = load(up, i, count);
       const Floats upstream = load(dy, i, count);
-      if (dgate) emit(upstream * ups * silu_slope(gates, sigmoids), dgate, i, count);
-      if (dup) emit(upstream * (gates * sigmoids), dup, i, count);
+      const Floats opening = is_silu ? gates * sigmoids : sigmoids;
+      const Floats slope = is_silu ? silu_slope(gates, sigmoids) : sigmoids * (splat(1.0f) - sigmoids);
+      if (dgate) emit(upstream * ups * slope, dgate, i, count);
+      if (dup) emit(upstream * opening, dup, i, count);
     };
     for_each_gate(gate, job.gate.columns, differentiate);
   }

@@ -110,6 +110,25 @@ __global__ void __launch_bounds__(kThreads, 1) short_conv_kernel(ShortConvJob jo
   }
 }
 
+// A thread has one channel of one sequence.
+__global__ void short_conv_history_kernel(ConvHistoryJob job) {
+  const Matrix extent{nullptr, DType::f32, job.sequences, job.history.width, 0};
+  for_each_group<1>(extent, [&](std::int64_t sequence, std::int64_t channel) {
+    const TokenRange range = job.range(sequence);
+    const auto input = [&](std::int64_t token) { return load_group<1>(job.input(sequence, token), 0, channel); };
+    for (std::int64_t token = range.begin; token < min(range.end, range.begin + job.kept); ++token) {
+      float sum = 0.0f;
+      for (int lag = 0; lag <= job.kept; ++lag) {
+        sum += input(token - lag)[0] * load_group<1>(job.conv.weight, channel, job.kept - lag)[0];
+      }
+      emit(Group<1>{{silu(sum)}}, job.conv.y, token, channel);
+    }
+    for (int slot = 0; slot < job.kept; ++slot) {
+      emit(input(range.end - job.kept + slot), Destination{job.slot(sequence, slot)}, 0, channel);
+    }
+  });
+}
+
 // A token's input gradient is complete kHalo tokens later, so the walk goes that far past the tile.
 // The weight gradient of the tile's own tokens goes to its row of `parts`.
 template <class Packet>
@@ -166,6 +185,10 @@ void short_conv(Context& ctx, const ShortConvJob& job) {
   with_packet(job.x, {job.y.matrix}, [&]<class Packet>(Packet) {
     launch(ctx, "short_conv", short_conv_kernel<Packet>, tiled_shape<Packet>(job.x), job);
   });
+}
+
+void short_conv_history(Context& ctx, const ConvHistoryJob& job) {
+  launch(ctx, "short_conv_history", short_conv_history_kernel, elementwise_shape(ctx, job.sequences * job.history.width), job);
 }
 
 void short_conv_backward(Context& ctx, const ShortConvBackwardJob& job) {

@@ -8,16 +8,19 @@ namespace {
 template <class Packet>
 __global__ void swiglu_kernel(SwigluJob job) {
   constexpr int kWidth = Packet::kWidth;
+  const bool is_silu = job.function == GateFunction::silu;
   for_each_group<kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
     const auto gate = Packet::fetch(job.gate, row, column).widen();
     const auto up = Packet::fetch(job.up, row, column).widen();
-    emit(make_group<kWidth>([&](int i) { return silu(gate[i]) * up[i]; }), job.y, row, column);
+    const auto y = make_group<kWidth>([&](int i) { return (is_silu ? gate[i] : 1.0f) * sigmoid(gate[i]) * up[i]; });
+    emit(y, job.y, row, column);
   });
 }
 
 template <class Packet>
 __global__ void swiglu_backward_kernel(SwigluBackwardJob job) {
   constexpr int kWidth = Packet::kWidth;
+  const bool is_silu = job.function == GateFunction::silu;
   for_each_group<kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
     const auto gate = Packet::fetch(job.gate, row, column).widen();
     const auto up = Packet::fetch(job.up, row, column).widen();
@@ -26,8 +29,10 @@ __global__ void swiglu_backward_kernel(SwigluBackwardJob job) {
     Group<kWidth> dup;
     unrolled<kWidth>([&](int i) {
       const float gate_sigmoid = sigmoid(gate[i]);
-      dgate[i] = dy[i] * up[i] * silu_slope(gate[i], gate_sigmoid);
-      dup[i] = dy[i] * (gate[i] * gate_sigmoid);
+      const float opening = is_silu ? gate[i] * gate_sigmoid : gate_sigmoid;
+      const float slope = is_silu ? silu_slope(gate[i], gate_sigmoid) : gate_sigmoid * (1.0f - gate_sigmoid);
+      dgate[i] = dy[i] * up[i] * slope;
+      dup[i] = dy[i] * opening;
     });
     if (job.dgate) emit(dgate, job.dgate, row, column);
     if (job.dup) emit(dup, job.dup, row, column);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "amaxis/core/context.h"
-#include "amaxis/core/internal/destination.h"
+#include "amaxis/core/internal/heads.h"
 
 namespace amaxis {
 
@@ -38,7 +38,29 @@ struct ShortConvJob {
   Destination y;
 };
 
-/// The same, and at least one gradient is wanted.
+/// Follows `conv`: redoes the tokens that see past their sequence's start, then updates the history.
+struct ConvHistoryJob {
+  ShortConvJob conv;
+  std::int64_t sequences;
+  Heads history;  // [sequences, kept, channels]
+  int kept;
+
+  AMAXIS_PORTABLE TokenRange range(std::int64_t sequence) const {
+    return {conv.sequences.offsets[sequence], conv.sequences.offsets[sequence + 1]};
+  }
+  AMAXIS_PORTABLE Matrix slot(std::int64_t sequence, std::int64_t index) const {
+    return history.row({0, sequence, static_cast<int>(index)});
+  }
+  /// The one row of a token, which may be up to `kept` before the sequence's start.
+  AMAXIS_PORTABLE Matrix input(std::int64_t sequence, std::int64_t token) const {
+    const std::int64_t position = token - range(sequence).begin;
+    if (position < 0) return slot(sequence, kept + position);
+    const Heads x{.data = conv.x.data, .token_stride = conv.x.row_stride, .width = history.width, .dtype = history.dtype};
+    return x.row({0, token, 0});
+  }
+};
+
+/// x is not empty, and at least one gradient is wanted.
 struct ShortConvBackwardJob {
   SequenceOffsets sequences;
   Matrix x;
@@ -50,11 +72,13 @@ struct ShortConvBackwardJob {
 
 namespace cpu {
 void short_conv(Context& ctx, const ShortConvJob& job);
+void short_conv_history(Context& ctx, const ConvHistoryJob& job);
 void short_conv_backward(Context& ctx, const ShortConvBackwardJob& job);
 }  // namespace cpu
 
 namespace cuda {
 void short_conv(Context& ctx, const ShortConvJob& job);
+void short_conv_history(Context& ctx, const ConvHistoryJob& job);
 void short_conv_backward(Context& ctx, const ShortConvBackwardJob& job);
 }  // namespace cuda
 

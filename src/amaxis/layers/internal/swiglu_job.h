@@ -5,8 +5,11 @@
 
 namespace amaxis {
 
+enum class GateFunction : std::uint8_t { silu, sigmoid };
+
 /// Not empty.
 struct SwigluJob {
+  GateFunction function;
   Matrix gate;
   Matrix up;
   Destination y;
@@ -14,6 +17,7 @@ struct SwigluJob {
 
 /// Not empty. A gradient may be any input's memory.
 struct SwigluBackwardJob {
+  GateFunction function;
   Matrix gate;
   Matrix up;
   Matrix dy;

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "amaxis/layers/linear.h"
+#include "amaxis/linear_attention/gated_delta.h"
+
+namespace amaxis {
+
+/// The gated delta rule between FP8 projections, "NAME.qkv", "NAME.gates" and "NAME.out". KDA also
+/// has "NAME.z_up" and "NAME.decay_up". docs/gated_delta.md gives the formulas.
+class GatedDelta final : public Layer {
+ public:
+  enum class Variant : std::uint8_t {
+    gated_delta_net,  ///< Qwen3-Next: one decay a head, and an output gate of SiLU(z)
+    kda,  ///< Kimi Linear: one decay a channel, sigmoid(z), and low-rank projections for both
+  };
+
+  /// Borrowed, in any float types. The H value heads and the sizes K and V follow from the shapes.
+  struct Weights {
+    TensorView qkv{};    ///< [2 Hk K + H V, width]: the rows of q, then k, then v
+    TensorView gates{};  ///< the rows of z, a and b: [H V + H + H, width], for KDA [Rz + Ra + H, width]
+    TensorView conv{};   ///< [2 Hk K + H V, 1 to 4]
+    TensorView a_log{};  ///< [H]
+    TensorView dt_bias{};   ///< [H], for KDA [H K]
+    TensorView norm{};      ///< [V]
+    TensorView out{};       ///< [width, H V]
+    TensorView z_up{};      ///< KDA only: [H V, Rz]
+    TensorView decay_up{};  ///< KDA only: [H K, Ra]
+  };
+
+  struct Options {
+    Variant variant = Variant::gated_delta_net;
+    std::int64_t key_heads = 0;  ///< Hk; 0 is as many as value heads
+    float norm_epsilon = 1e-6f;  ///< of the output's RMSNorm
+  };
+
+  /// What `backward` needs from one `forward`. Move-only; its memory is the context's.
+  class Saved {
+   public:
+    Saved();
+    Saved(Saved&&) noexcept;
+    Saved& operator=(Saved&&) noexcept;
+    ~Saved();
+
+   private:
+    friend class GatedDelta;
+    struct Activations;
+    std::unique_ptr<Activations> activations_;
+  };
+
+  /// Those left out are not computed.
+  struct Gradients {
+    Output input{};
+    Output qkv{};
+    Output gates{};
+    Output conv{};
+    Output a_log{};
+    Output dt_bias{};
+    Output norm{};
+    Output out{};
+    Output z_up{};
+    Output decay_up{};
+  };
+
+  /// What decoding carries from call to call. Zeros are a sequence's start.
+  struct State {
+    TensorView conv{};   ///< [sequences, conv's width - 1, 2 Hk K + H V], of x's type
+    TensorView delta{};  ///< FP32 [sequences, H, K, V]
+  };
+
+  struct OwnedState {
+    Tensor conv;
+    Tensor delta;
+
+    operator State() const { return {conv, delta}; }
+  };
+
+  GatedDelta(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
+             const Options& options);
+  GatedDelta(GatedDelta&&) noexcept;
+  GatedDelta& operator=(GatedDelta&&) noexcept;
+  ~GatedDelta() override;
+
+  /// `x` is [..., width] with the plan's tokens, and the layer runs in its type. `y` may be `x`,
+  /// and the input's gradient may be `dy`. `backward` takes the same plan again.
+  [[nodiscard]] Saved forward(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y);
+  void evaluate(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y);
+  void backward(Context& ctx, const SequencePlan& plan, const Saved& saved, const TensorView& dy,
+                const Gradients& gradients);
+
+  /// The state of this many new sequences, for inputs of this type.
+  OwnedState make_state(Context& ctx, DType dtype, std::int64_t sequences) const;
+
+  /// Decoding: the plan's sequences continue from `state`, which the call moves on.
+  void evaluate(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x, const Output& y);
+
+  /// As `Linear::rebind`.
+  void rebind(Context& ctx, const Weights& weights);
+
+  std::vector<Linear*> linears() override;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace amaxis
