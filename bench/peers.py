@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Times amaxis and PyTorch in turn on the same work, and prints the ratios beside their targets.
 
-Needs PyTorch. Peers from transformers and torchao are timed if those can be imported. A missed
-target is reported, but is not an error.
+Needs PyTorch. Peers from transformers, torchao and fla are timed if those can be imported. A
+missed target is reported, but is not an error.
 """
 
 import argparse
 import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -34,7 +35,7 @@ class Comparison:
     target: float | None = None  # the least ratio of the peer's time to amaxis's
 
 
-OPTIONAL_PACKAGES = ["torchao", "transformers"]  # a peer that needs one has it in its name
+OPTIONAL_PACKAGES = ["fla", "torchao", "transformers"]  # a word in the name of a peer that needs it
 CASTS = ["quantize_current", "quantize_delayed"]
 COMPARISONS = {
     "cpu": [
@@ -46,6 +47,10 @@ COMPARISONS = {
         Comparison("attention", "SDPA", 1.6),
         Comparison("paged_decode", "copy of as many bytes", 0.7),
         Comparison("paged_prefill", "SDPA", 1.3),
+        Comparison("gated_delta", "transformers' chunked rule, weak gates", 4),
+        Comparison("gated_delta_strong", "transformers' chunked rule, strong gates", 4),
+        Comparison("kda", "transformers' chunked rule, weak gates", 2.7),
+        Comparison("kda_strong", "transformers' chunked rule, strong gates", 2.7),
         Comparison("train_step", "transformers' Llama", 1.5),
     ],
     "cuda": [
@@ -64,6 +69,10 @@ COMPARISONS = {
         Comparison("paged_decode", "copy of as many bytes", 0.9),
         Comparison("paged_mla_decode", "copy of as many bytes", 0.9),
         Comparison("paged_prefill", "flash SDPA"),
+        Comparison("gated_delta", "fla gated delta, weak gates", 1.8),
+        Comparison("gated_delta_strong", "fla gated delta, strong gates", 1.8),
+        Comparison("kda", "fla KDA, weak gates", 1.5),
+        Comparison("kda_strong", "fla KDA, strong gates", 1.5),
     ],
 }
 
@@ -105,7 +114,7 @@ def choose_comparisons(device: str, names: list[str]) -> list[Comparison]:
     for row in COMPARISONS[device]:
         if row.benchmark not in (names or known):
             continue
-        if any(package in row.peer for package in absent):
+        if set(absent) & set(re.findall(r"\w+", row.peer)):
             print(f"left out, as it is not installed: {row.peer}", file=sys.stderr)
         else:
             chosen.append(row)

@@ -4,12 +4,13 @@ import json
 import sys
 import traceback
 
+import delta_peers
 import fp8_peers
 import model_peers
 import torch
 from peer_job import Job
 
-PEERS = fp8_peers.PEERS | model_peers.PEERS
+PEERS = fp8_peers.PEERS | model_peers.PEERS | delta_peers.PEERS
 
 
 def time_peer(peer: str, job: Job) -> float | None:

@@ -7,16 +7,13 @@
 #include "amaxis/layers/attention.h"
 #include "amaxis/reference/attention.h"
 #include "amaxis/reference/model_ops.h"
+#include "support/matrices.h"
 
 namespace amaxis::test {
 
 struct AttentionLayerSolution {
   reference::Matrix y, input, qkv, out, qkv_bias, out_bias, q_norm, k_norm;
 };
-
-inline reference::Matrix with_columns(const reference::Matrix& matrix, std::int64_t columns) {
-  return Eigen::Map<const reference::Matrix>(matrix.data(), matrix.size() / columns, columns);
-}
 
 /// Queries or keys [tokens * heads, size] on their way from the projection to attention.
 struct NormAndRope {

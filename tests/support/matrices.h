@@ -18,4 +18,8 @@ inline std::vector<float> code_bytes(const reference::Codes& codes) {
   return {codes.data(), codes.data() + codes.size()};
 }
 
+inline reference::Matrix with_columns(const reference::Matrix& matrix, std::int64_t columns) {
+  return Eigen::Map<const reference::Matrix>(matrix.data(), matrix.size() / columns, columns);
+}
+
 }  // namespace amaxis::test

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -25,11 +26,15 @@ double estimated_bytes(const TrainFlags& flags, bool on_host) {
   const auto width = static_cast<double>(flags.model.width);
   const auto blocks = static_cast<double>(flags.model.blocks.size());
   const double step_tokens = static_cast<double>(flags.batch) * flags.length;
-  const double weights = blocks * 13 * width * width + 2 * kVocabulary * width;
+  const double weights = blocks * 14 * width * width + 2 * kVocabulary * width;
   const bool checkpoints = !flags.checkpoint.empty() || !flags.resume.empty();
   // Master, gradient, two moments and the cast copy; a checkpoint holds three of them again.
   const double bytes_per_weight = 18 + (on_host && checkpoints ? 12 : 0);
-  const double bytes_per_token = (blocks * 36 + 48) * width + 8 * kVocabulary;
+  // A delta rule block also saves its gates, and an FP32 state for each chunk of 64 tokens.
+  const double delta_blocks =
+      blocks - static_cast<double>(std::ranges::count(flags.model.blocks, "attention"));
+  const double delta_bytes = delta_blocks * (24 + width / flags.model.heads / 16);
+  const double bytes_per_token = (blocks * 36 + delta_bytes + 48) * width + 8 * kVocabulary;
   return weights * bytes_per_weight + step_tokens * (32 + bytes_per_token / flags.accumulate);
 }
 

@@ -80,7 +80,7 @@ __device__ __forceinline__ PairRow find_pairs(const delta::Operands& in, const C
 template <class T, int Keys>
 __device__ __forceinline__ void invert_column(const Weights<Keys>& lower, SquareTile<T>& inverse) {
   const int column = static_cast<int>(threadIdx.x);
-  float solved[kChunk];
+  float solved[kChunk] = {};
   unrolled<kChunk>([&](int i) {
     float sums[4] = {i == column ? 1.0f : 0.0f};
     unrolled<kChunk>([&](int j) {

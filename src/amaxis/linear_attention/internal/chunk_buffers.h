@@ -82,7 +82,8 @@ class ChunkBuffers {
     pairs = take_both(kChunk);
     reads = take_both(values);
     u = take(kChunk, values);
-    spare = take(keys > values ? keys : values, keys > kChunk ? keys : kChunk);
+    const int keys_or_tokens = keys > kChunk ? keys : kChunk;
+    spare = take(keys_or_tokens > values ? keys_or_tokens : values, keys_or_tokens);
     if (!backward) return;
     dstate = take(keys, values);
     dreads = take_both(values);
@@ -111,7 +112,7 @@ class ChunkBuffers {
   ByReader pairs;      // [tokens, tokens]: reader i · k j, decayed between them
   ByReader reads;      // [tokens, V]: u before its beta, and out
   Rows u;              // [tokens, V]
-  Rows spare;          // room for any one transposed matrix
+  Rows spare;          // room for k, or for any one transposed matrix
 
   // Gradients. Those of k are kept apart by the role that it had.
   Rows dstate{};
