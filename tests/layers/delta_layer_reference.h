@@ -52,6 +52,9 @@ class DeltaLayerReference {
   Matrix y;
   Matrix dx;
   Weights gradients;
+  /// For the gates' few sums over all tokens: the sums of their terms' magnitudes, over their own
+  /// norm. Neighbouring tokens' dg share their errors, which therefore add in line.
+  std::array<double, kDeltaWeights> cancellation{};
 
  private:
   static Matrix sigmoid(const Matrix& x) { return 1 / (1 + (-x.array()).exp()); }
@@ -123,7 +126,12 @@ class DeltaLayerReference {
     const Matrix dg = with_columns(d.g, g_.cols());
     const Matrix da = dg.cwiseProduct(rates_).cwiseProduct(sigmoid(biased_));
     gradients[kDtBias] = da.colwise().sum();
-    gradients[kALog] = with_columns(dg.cwiseProduct(g_).colwise().sum(), decays_).rowwise().sum();
+    const auto by_head = [&](const Matrix& terms) -> Matrix {
+      return with_columns(terms.colwise().sum(), decays_).rowwise().sum();
+    };
+    gradients[kALog] = by_head(dg.cwiseProduct(g_));
+    cancellation[kDtBias] = da.cwiseAbs().colwise().sum().norm() / gradients[kDtBias].norm();
+    cancellation[kALog] = by_head(dg.cwiseProduct(g_).cwiseAbs()).norm() / gradients[kALog].norm();
     Matrix d_gates(x.rows(), w_[kGates].rows());
     d_gates << (kda_ ? project_backward(kZUp, z_low_, dz) : dz),
         (kda_ ? project_backward(kDecayUp, a_low_, da) : da),

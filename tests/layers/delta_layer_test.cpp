@@ -88,7 +88,8 @@ class DeltaLayer : public DeviceTest {
                                        reference::read(ctx(), upstream(dtype)));
     for (std::size_t i = 0; i < got.size(); ++i) {
       const auto& expected = i >= 2 ? solution.gradients[i - 2] : i == 0 ? solution.y : solution.dx;
-      EXPECT_TRUE(is_close(got[i], flat(expected), tolerance))
+      const double growth = i >= 2 ? std::max(1.0, solution.cancellation[i - 2]) : 1.0;
+      EXPECT_TRUE(is_close(got[i], flat(expected), growth * tolerance))
           << "result " << i << " of " << got.size() << " in " << to_string(dtype);
     }
   }

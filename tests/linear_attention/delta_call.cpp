@@ -75,7 +75,7 @@ void DeltaCall::run() {
   gated_delta_backward(ctx_, inputs, saved, upstream, gradients());
 }
 
-void DeltaCall::expect_matches_reference() {
+void DeltaCall::expect_matches_reference(double amplification) {
   const auto read = [&](const TensorView& view, std::int64_t columns) {
     return reference::read(ctx_, view.reshape({view.elements() / columns, columns}));
   };
@@ -96,8 +96,11 @@ void DeltaCall::expect_matches_reference() {
       &grads.beta,   &grads.initial_state};
   const auto expect_first = [&](int count, const char* kernel) {
     for (int i = 0; i < count; ++i) {
-      EXPECT_TRUE(
-          is_close(to_floats(ctx_, results[i]), flat(*expected[i]), tolerance_of(sizes_.dtype)))
+      // Tensor cores get decayed operands, and FP16 has none under 2^-24.
+      const double norm = expected[i]->norm();
+      const double underflow = sizes_.dtype == DType::f16 && norm > 0 ? 0x1p-24 / norm : 0;
+      const double tolerance = amplification * delta_tolerance(sizes_.dtype) + underflow;
+      EXPECT_TRUE(is_close(to_floats(ctx_, results[i]), flat(*expected[i]), tolerance))
           << kernel << " result " << i << " in " << to_string(sizes_.dtype) << ", K " << keys
           << ", V " << values << (sizes_.per_channel ? ", by channel" : ", by head");
     }

@@ -27,6 +27,12 @@ struct DeltaSizes {
   Shape states() const { return {sequences(), heads, key_size, value_size}; }
 };
 
+/// About six rounded operands lie on the way to a result, and in FP32 a chunk's terms cancel in
+/// part. `amaxis check` has the same limit.
+inline double delta_tolerance(DType dtype) {
+  return 0x1p-17 + 3 * tolerance_of(dtype);
+}
+
 /// Random inputs, with unit keys and weak gates, for a test to change.
 struct DeltaValues {
   explicit DeltaValues(const DeltaSizes& sizes);
@@ -44,7 +50,8 @@ class DeltaCall {
   /// Forward and backward.
   void run();
   /// Runs, and compares all eight results and those of the recurrent kernel with the reference's.
-  void expect_matches_reference();
+  /// Ill-conditioned inputs make every error `amplification` times larger.
+  void expect_matches_reference(double amplification = 1);
 
   DeltaResults forward_results() const { return {results[out], results[final_state]}; }
   DeltaGradients gradients() const {

@@ -13,29 +13,33 @@ class DeltaFailures : public DeviceTest {
   using Edit = std::function<void(const DeltaSizes&, DeltaValues&)>;
 
   /// Both kinds of gate, on the tensor-core kernels and the general ones.
-  void expect_correct(const std::vector<std::int64_t>& offsets, const Edit& edit = {}) {
+  void expect_correct(const std::vector<std::int64_t>& offsets, const Edit& edit = {},
+                      double amplification = 1) {
     for (const DType dtype : kFloatTypes) {
       for (const bool per_channel : {false, true}) {
         const DeltaSizes sizes{
             .offsets = offsets, .key_size = 32, .per_channel = per_channel, .dtype = dtype};
         DeltaValues values(sizes);
         if (edit) edit(sizes, values);
-        DeltaCall(ctx(), sizes, values).expect_matches_reference();
+        DeltaCall(ctx(), sizes, values).expect_matches_reference(amplification);
       }
     }
   }
 };
 
+// All 64 pairs of a token in its chunk are as large as their sum. Their rounding errors add as
+// squares; at a beta of 2 nothing damps them, and they may add in line.
 TEST_P(DeltaFailures, OneKeyRepeatedUnderWeakDecay) {
   for (const float beta : {0.99f, 2.0f}) {
     SCOPED_TRACE(beta);
-    expect_correct({0, 100}, [&](const DeltaSizes& sizes, DeltaValues& values) {
+    const auto repeat = [&](const DeltaSizes& sizes, DeltaValues& values) {
       for (std::size_t i = 0; i < values.k.size(); ++i) {
         values.k[i] = values.k[i % sizes.key_size];
       }
       std::ranges::fill(values.beta, beta);
       std::ranges::fill(values.g, -0.01f);
-    });
+    };
+    expect_correct({0, 100}, repeat, beta < 2 ? 8 : 64);
   }
 }
 

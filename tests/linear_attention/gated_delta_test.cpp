@@ -62,7 +62,7 @@ TEST_P(DeltaRule, PrefixStatesEqualTheRecurrentKernelsAtEveryPosition) {
       if (count > 0) decode(call.inputs, count - 1, count, call.results[DeltaCall::out], running);
       const Tensor state = poisoned(f32, sizes.states());
       gated_delta_prefix_state(ctx(), call.inputs, saved, counts({count}), state);
-      ASSERT_TRUE(is_close(floats(state), floats(running), tolerance_of(sizes.dtype))) << count;
+      ASSERT_TRUE(is_close(floats(state), floats(running), delta_tolerance(sizes.dtype))) << count;
     }
   }
 }
@@ -78,7 +78,7 @@ TEST_P(DeltaRule, APrefixOutsideItsSequenceIsNan) {
   EXPECT_TRUE(std::isnan(floats(state.select(0, 2))[0]));
   EXPECT_TRUE(is_close(floats(state.select(0, 3)),
                        floats(call.results[DeltaCall::final_state].select(0, 3)),
-                       tolerance_of(bf16)));
+                       delta_tolerance(bf16)));
 }
 
 TEST_P(DeltaRule, ANanShowsInItsOwnSequenceAndNoOther) {

@@ -105,15 +105,18 @@ class Gates {
     __syncthreads();
     if (holds()) {
       const float other_half = sums_.half_decays[1 - half()][channel()];
-      const auto starts_run = [&](int i) { return (token(i) & (size - 1)) == 0; };
-      const auto reads = [&](int i) { return ((origin + token(i)) & size) != 0; };
+      // The half's bits are tested apart from i's, or each token's index would take a register.
+      const bool half_starts_run = (token(0) & (size - 1)) == 0;
+      const bool half_reads = ((origin + token(0)) & size) != 0;
+      const auto starts_run = [&](int i) { return half_starts_run && (i & (size - 1)) == 0; };
+      const auto reads = [&](int i) { return half_reads || (i & size) != 0; };
       float since = other_half;
       float until = other_half;
       unrolled<kHalf>([&](int i) {
         const int j = kHalf - 1 - i;
         since = (starts_run(i) ? 1.0f : since) * gates_[i];
         if (reads(i)) to.values[token(i)][channel()] = since;
-        if (starts_run(j + 1)) until = 1.0f;
+        if (i == 0 ? (token(kHalf) & (size - 1)) == 0 : starts_run(j + 1)) until = 1.0f;
         if (!reads(j)) to.values[token(j)][channel()] = until;
         until *= gates_[j];
       });

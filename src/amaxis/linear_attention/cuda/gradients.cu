@@ -48,6 +48,7 @@ struct InLevel {
 template <class T, int Keys>
 class KeyGradients {
   using Wide = HalfRows<Keys>;
+  using Strip = WarpTile<16, kStripColumns>;
 
  public:
   __device__ __forceinline__ KeyGradients(const delta::BackwardJob& job, const Chunk& chunk,
@@ -73,7 +74,7 @@ class KeyGradients {
         gates_.to_borders(level, tiles_.weights);
         tiles_.level.fill(in, chunk_, &tiles_.weights);
       }
-      add_level(level);
+      unrolled<Keys / 2 / kStripColumns>([&](int strip) { add_level(level, strip); });
     }
     stage(dq_);
     emit_staged(job_.dq);
@@ -151,7 +152,7 @@ class KeyGradients {
   // sums += pairs * tokens, over the level's blocks below the diagonal, or above it if
   // `Transposed`.
   template <bool Transposed>
-  __device__ __forceinline__ static void add_paired(Wide& sums, Level level,
+  __device__ __forceinline__ static void add_paired(Strip& sums, int first_column, Level level,
                                                     const SquareTile<T>& pairs,
                                                     const KeyTile<T, Keys>& tokens) {
     using Operand = TileOperand<SquareTile<T>, Transposed>;
@@ -160,30 +161,33 @@ class KeyGradients {
          block < (Transposed ? kTokenBlocks : token_block() + 1); ++block) {
       if (!level.pairs_blocks(token_block(), block)) continue;
       multiply_add<16>(sums, InLevel<Operand>{{pairs, Wide::first_token(), 16 * block}, level},
-                       columns_of(tokens).from(Wide::first_column(), 16 * block));
+                       columns_of(tokens).from(first_column, 16 * block));
     }
   }
 
   // A pair's term enters dlog_decay_ at both its tokens, from the same rounded operands, so that
   // the two cancel in FP32 for the gates before the pair.
-  __device__ __forceinline__ void add_level(Level level) {
-    const auto add = [&](const Wide& sums, const KeyTile<T, Keys>& own, float sign,
+  __device__ __forceinline__ void add_level(Level level, int strip) {
+    const auto add = [&](const Strip& sums, const KeyTile<T, Keys>& own, float sign,
                          Wide& gradient) {
       Wide::for_each([&](int held, int token, int channel) {
-        dlog_decay_[held] += sign * to_float(*own.element(token, channel)) * sums[held];
-        gradient[held] += (level.size > 0 ? weight(token, channel) : 1.0f) * sums[held];
+        if (Wide::strip_of(held) != strip) return;
+        const float sum = sums[Wide::held_in_strip(held)];
+        dlog_decay_[held] += sign * to_float(*own.element(token, channel)) * sum;
+        gradient[held] += (level.size > 0 ? weight(token, channel) : 1.0f) * sum;
       });
     };
     const LevelTiles<T, Keys>& tokens = tiles_.level;
-    Wide of_queries;
-    add_paired<false>(of_queries, level, tiles_.doutput_pairs, tokens.k);
+    const int column = Wide::first_column() + strip * kStripColumns;
+    Strip of_queries;
+    add_paired<false>(of_queries, column, level, tiles_.doutput_pairs, tokens.k);
     add(of_queries, tokens.q, 1.0f, dq_);
-    Wide of_reading_keys;
-    add_paired<false>(of_reading_keys, level, tiles_.dupdate_pairs, tokens.k);
+    Strip of_reading_keys;
+    add_paired<false>(of_reading_keys, column, level, tiles_.dupdate_pairs, tokens.k);
     add(of_reading_keys, tokens.k, 1.0f, dk_);
-    Wide of_written_keys;
-    add_paired<true>(of_written_keys, level, tiles_.dupdate_pairs, tokens.k);
-    add_paired<true>(of_written_keys, level, tiles_.doutput_pairs, tokens.q);
+    Strip of_written_keys;
+    add_paired<true>(of_written_keys, column, level, tiles_.dupdate_pairs, tokens.k);
+    add_paired<true>(of_written_keys, column, level, tiles_.doutput_pairs, tokens.q);
     add(of_written_keys, tokens.k, -1.0f, dk_);
   }
 

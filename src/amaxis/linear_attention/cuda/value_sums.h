@@ -5,6 +5,9 @@
 
 namespace amaxis::cuda {
 
+// A product may take a warp's columns a strip at a time, to spare registers.
+inline constexpr int kStripColumns = 16;
+
 // A warp's block of tokens, and its half of the columns.
 template <int Columns>
 struct HalfRows : WarpTile<16, Columns / 2> {
@@ -12,6 +15,12 @@ struct HalfRows : WarpTile<16, Columns / 2> {
 
   __device__ static int first_token() { return 16 * token_block(); }
   __device__ static int first_column() { return Columns / 2 * warp_half(); }
+
+  // Where a held value is in the strips. A lane holds a quarter of the columns of two rows.
+  __device__ static int strip_of(int held) { return held % (Columns / 8) / (kStripColumns / 4); }
+  __device__ static int held_in_strip(int held) {
+    return Tile::held_row(held) * (kStripColumns / 4) + held % (kStripColumns / 4);
+  }
 
   // Calls visit(held, token, column).
   template <class Visit>
