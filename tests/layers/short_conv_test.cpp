@@ -48,6 +48,29 @@ TEST_P(ShortConv, MatchesTheReference) {
   }
 }
 
+TEST_P(ShortConv, ContinuingFromAHistoryEqualsOneCall) {
+  for (const std::int64_t width : {1, 2, 4}) {
+    const Tensor x = random(DType::bf16, {12, 37}, 1);
+    const Tensor w = random(DType::f32, {37, width}, 2);
+    const Tensor whole = poisoned(DType::bf16, x.shape());
+    const Tensor pieces = poisoned(DType::bf16, x.shape());
+    const Tensor history = Tensor::zeros(ctx(), DType::bf16, {1, width - 1, 37});
+    short_conv(ctx(), SequencePlan::uniform(ctx(), 1, 12), x, w, whole);
+    std::int64_t done = 0;
+    for (const std::int64_t count : {1, 0, 2, 5, 1, 3}) {
+      short_conv_continue(ctx(), SequencePlan::uniform(ctx(), 1, count),
+                          x.slice(0, done, done + count), w, history,
+                          pieces.slice(0, done, done + count));
+      done += count;
+    }
+    EXPECT_EQ(floats(pieces), floats(whole)) << "width " << width;
+    EXPECT_EQ(floats(history), floats(x.slice(0, 13 - width, 12)));
+    EXPECT_REFUSED(
+        short_conv_continue(ctx(), SequencePlan::uniform(ctx(), 2, 6), x, w, history, pieces),
+        "history");
+  }
+}
+
 TEST_P(ShortConv, TheLastTapMultipliesTheCurrentToken) {
   const Tensor y = poisoned(DType::f32, {4, 1});
   short_conv(ctx(), SequencePlan::uniform(ctx(), 1, 4), tensor({0, 1, 0, 0}, DType::f32, {4, 1}),

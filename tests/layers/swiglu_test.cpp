@@ -33,6 +33,27 @@ TEST_P(Swiglu, MatchesTheReference) {
   }
 }
 
+TEST_P(Swiglu, TheSigmoidGateMatchesItsFormula) {
+  const Shape shape{5, 40};
+  for (const Variant& variant : variants()) {
+    SCOPED_TRACE(describe(variant, shape));
+    const TensorView gate = activation(variant, shape, 3.0f);
+    const TensorView up = activation(variant, shape);
+    const TensorView dy = activation(variant, shape);
+    const Result y = result(variant, shape);
+    const Result dgate = result(variant, shape);
+    const Result dup = result(variant, shape);
+    glu(ctx(), gate, up, y);
+    glu_backward(ctx(), gate, up, dy, {dgate, dup});
+
+    const reference::Matrix opening = 1 / (1 + (-read(gate).array()).exp());
+    const reference::Matrix slope = opening.array() * (1 - opening.array());
+    EXPECT_TRUE(holds(y, opening.cwiseProduct(read(up))));
+    EXPECT_TRUE(holds(dgate, read(dy).cwiseProduct(read(up)).cwiseProduct(slope)));
+    EXPECT_TRUE(holds(dup, opening.cwiseProduct(read(dy))));
+  }
+}
+
 TEST_P(Swiglu, IsAccurateAtEveryMagnitude) {
   std::vector<float> gates;
   for (int i = -8000; i <= 10000; ++i) {

@@ -1,6 +1,5 @@
 #include "amaxis/layers/gated_delta.h"
 
-#include <algorithm>
 #include <cmath>
 #include <optional>
 
@@ -40,33 +39,6 @@ struct Channels {
 
 }  // namespace
 
-struct GatedDelta::Saved::Activations {
-  Linear::Saved qkv_pass;
-  Linear::Saved gates_pass;
-  Linear::Saved z_pass;
-  Linear::Saved decay_pass;
-  Linear::Saved out_pass;
-  Tensor projected;  // q, k and v before the convolution
-  Tensor gates;
-  Tensor kda_z;
-  Tensor kda_a;
-  Tensor qk_before_norm;
-  Tensor qk;
-  Tensor v;
-  Tensor g;
-  Tensor beta;
-  ChunkStates states;
-  Tensor mixed;  // the delta rule's result
-  Tensor normalized;
-  Shape x_shape;
-  std::vector<std::int64_t> offsets;
-};
-
-GatedDelta::Saved::Saved() = default;
-GatedDelta::Saved::Saved(Saved&&) noexcept = default;
-GatedDelta::Saved& GatedDelta::Saved::operator=(Saved&&) noexcept = default;
-GatedDelta::Saved::~Saved() = default;
-
 struct GatedDelta::Impl {
   using Activations = Saved::Activations;
 
@@ -91,12 +63,15 @@ struct GatedDelta::Impl {
 
   // x rsqrt(Σx² + ε) is an RMSNorm with a gain of 1 / sqrt(K) and an epsilon of ε / K.
   Tensor make_unit_gain(Context& ctx) const {
-    const std::vector<float> gain(geometry.key_size, 1.0f / std::sqrt(static_cast<float>(geometry.key_size)));
+    const std::vector<float> gain(geometry.key_size,
+                                  1.0f / std::sqrt(static_cast<float>(geometry.key_size)));
     return from_floats(ctx, gain, DType::f32, {geometry.key_size});
   }
   float unit_epsilon() const { return kUnitNormEpsilon / static_cast<float>(geometry.key_size); }
 
-  TensorView z_of(const Activations& kept) const { return is_kda() ? TensorView(kept.kda_z) : geometry.z(kept.gates); }
+  TensorView z_of(const Activations& kept) const {
+    return is_kda() ? TensorView(kept.kda_z) : geometry.z(kept.gates);
+  }
 
   GateInputs gate_inputs(const Activations& kept) const {
     const TensorView a = is_kda() ? TensorView(kept.kda_a) : with_unit_axis(geometry.a(kept.gates));
@@ -106,37 +81,46 @@ struct GatedDelta::Impl {
   // g, or its gradient, as the delta rule takes it.
   TensorView as_decay(const TensorView& g) const { return is_kda() ? g : g.select(2, 0); }
 
-  DeltaInputs delta_inputs(const SequencePlan& plan, const Activations& kept, const State& state = {}) const {
-    return {geometry.q(kept.qk), geometry.k(kept.qk), kept.v, as_decay(kept.g), kept.beta, state.delta, &plan};
+  DeltaInputs delta_inputs(const SequencePlan& plan, const Activations& kept,
+                           const State& state = {}) const {
+    return {geometry.q(kept.qk), geometry.k(kept.qk), kept.v, as_decay(kept.g),
+            kept.beta,           state.delta,         &plan};
   }
 
-  void check_apart_from_weights(const Check& check, std::string_view result_name, const TensorView& result) const {
-    for (const TensorView* weight : {&weights.qkv, &weights.gates, &weights.conv, &weights.a_log, &weights.dt_bias,
+  void check_apart_from_weights(const Check& check, std::string_view result_name,
+                                const TensorView& result) const {
+    for (const TensorView* weight :
+         {&weights.qkv, &weights.gates, &weights.conv, &weights.a_log, &weights.dt_bias,
           &weights.norm, &weights.out, &weights.z_up, &weights.decay_up}) {
       check.apart(result_name, result, "a weight", *weight);
     }
   }
 
-  void check_state(const Check& check, const SequencePlan& plan, const State& state, const TensorView& x, const Output& y) const {
+  void check_state(const Check& check, const SequencePlan& plan, const State& state,
+                   const TensorView& x, const Output& y) const {
     check.input("x", x).floating();
-    check_heads_result(check, "state.conv", state.conv, x.dtype(), geometry.history_shape(plan.sequences()));
-    check_heads_result(check, "state.delta", state.delta, DType::f32, geometry.state_shape(plan.sequences()));
-    check.all_apart({{"state.conv", state.conv}, {"state.delta", state.delta}}, {{"x", x}, {"y", y.tensor}});
+    check_heads_result(check, "state.conv", state.conv, x.dtype(),
+                       geometry.history_shape(plan.sequences()));
+    check_heads_result(check, "state.delta", state.delta, DType::f32,
+                       geometry.state_shape(plan.sequences()));
+    check.all_apart({{"state.conv", state.conv}, {"state.delta", state.delta}},
+                    {{"x", x}, {"y", y.tensor}});
     check_apart_from_weights(check, "state.conv", state.conv);
     check_apart_from_weights(check, "state.delta", state.delta);
   }
 
-  Activations forward(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x, const Output& y, bool training) {
+  Activations forward(Context& ctx, const SequencePlan& plan, const State& state,
+                      const TensorView& x, const Output& y, bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
     check.input("weights.qkv", weights.qkv);
     check_plan(check, "plan", plan, "x", plan.tokens());
     const TensorView input = check_tokens(check, "x", x, plan.tokens(), weights.qkv.size(1));
-    const Output output = check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
+    const Output output =
+        check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
     check_apart_from_weights(check, "y", y.tensor);
 
     Activations kept;
     kept.x_shape = x.shape();
-    if (training) kept.offsets.assign(plan.offsets().begin(), plan.offsets().end());
     find_heads(ctx, plan, state, input, training, kept);
     find_gates(ctx, input, training, kept);
     mix(ctx, plan, state, training, kept);
@@ -149,7 +133,8 @@ struct GatedDelta::Impl {
     return kept;
   }
 
-  void find_heads(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x, bool training, Activations& kept) {
+  void find_heads(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x,
+                  bool training, Activations& kept) {
     const std::int64_t tokens = x.size(0);
     kept.projected = Tensor(ctx, x.dtype(), {tokens, geometry.qkv_columns()});
     kept.qk_before_norm = Tensor(ctx, x.dtype(), geometry.qk_shape(tokens));
@@ -160,7 +145,8 @@ struct GatedDelta::Impl {
       const TensorView input = channels.columns(kept.projected);
       const TensorView weight = channels.rows(weights.conv);
       if (!state.conv) return short_conv(ctx, plan, input, weight, merge_heads(heads));
-      short_conv_continue(ctx, plan, input, weight, channels.columns(state.conv), merge_heads(heads));
+      short_conv_continue(ctx, plan, input, weight, channels.columns(state.conv),
+                          merge_heads(heads));
     };
     kept.qkv_pass = project(ctx, qkv, x, kept.projected, training);
     convolve(qk_channels(), kept.qk_before_norm);
@@ -176,14 +162,16 @@ struct GatedDelta::Impl {
       kept.kda_z = Tensor(ctx, x.dtype(), {tokens, geometry.v_columns()});
       kept.kda_a = Tensor(ctx, x.dtype(), geometry.g_shape(tokens));
       kept.z_pass = project(ctx, *z_up, geometry.z(kept.gates), kept.kda_z, training);
-      kept.decay_pass = project(ctx, *decay_up, geometry.a(kept.gates), merge_heads(kept.kda_a), training);
+      kept.decay_pass =
+          project(ctx, *decay_up, geometry.a(kept.gates), merge_heads(kept.kda_a), training);
     }
     kept.g = Tensor(ctx, DType::f32, geometry.g_shape(tokens));
     kept.beta = Tensor(ctx, DType::f32, {tokens, geometry.heads});
     delta_gates(ctx, gate_inputs(kept), {kept.g, kept.beta});
   }
 
-  void mix(Context& ctx, const SequencePlan& plan, const State& state, bool training, Activations& kept) const {
+  void mix(Context& ctx, const SequencePlan& plan, const State& state, bool training,
+           Activations& kept) const {
     kept.mixed = empty_like(ctx, kept.v);
     const DeltaInputs inputs = delta_inputs(plan, kept, state);
     const DeltaResults results{kept.mixed, state.delta};
@@ -205,26 +193,30 @@ struct GatedDelta::Impl {
     if (decay_up) check_saved(check, *decay_up, kept.decay_pass);
     check.input("weights.qkv", weights.qkv);
     check_plan(check, "plan", plan, "dy", plan.tokens());
-    if (!std::ranges::equal(plan.offsets(), kept.offsets)) {
+    if (!kept.states.are_for(plan)) {
       check.refuse("plan", "the one that forward had", "another");
     }
     check.input("dy", dy).shape(kept.x_shape.with(-1, weights.out.size(0)));
-    check_weight_gradients(check, {{"gradients.qkv", weights.qkv, gradients.qkv},
-{"gradients.gates", weights.gates, gradients.gates},
-{"gradients.conv", weights.conv, gradients.conv},
-{"gradients.a_log", weights.a_log, gradients.a_log},
-{"gradients.dt_bias", weights.dt_bias, gradients.dt_bias},
-{"gradients.norm", weights.norm, gradients.norm},
-{"gradients.out", weights.out, gradients.out},
-{"gradients.z_up", weights.z_up, gradients.z_up},
-{"gradients.decay_up", weights.decay_up, gradients.decay_up}}, dy, gradients.input);
+    check_weight_gradients(check,
+                           {{"gradients.qkv", weights.qkv, gradients.qkv},
+                            {"gradients.gates", weights.gates, gradients.gates},
+                            {"gradients.conv", weights.conv, gradients.conv},
+                            {"gradients.a_log", weights.a_log, gradients.a_log},
+                            {"gradients.dt_bias", weights.dt_bias, gradients.dt_bias},
+                            {"gradients.norm", weights.norm, gradients.norm},
+                            {"gradients.out", weights.out, gradients.out},
+                            {"gradients.z_up", weights.z_up, gradients.z_up},
+                            {"gradients.decay_up", weights.decay_up, gradients.decay_up}},
+                           dy, gradients.input);
   }
 
-  void backward(Context& ctx, const SequencePlan& plan, const Activations& kept, const TensorView& dy, const Gradients& gradients) {
+  void backward(Context& ctx, const SequencePlan& plan, const Activations& kept,
+                const TensorView& dy, const Gradients& gradients) {
     const Check check(ctx, "backward", name);
     check_backward(check, plan, kept, dy, gradients);
     const TensorView upstream = check_tokens(check, "dy", dy, plan.tokens(), weights.out.size(0));
-    const Output input = check_token_result(check, "gradients.input", gradients.input, kept.x_shape, /*optional=*/true);
+    const Output input = check_token_result(check, "gradients.input", gradients.input, kept.x_shape,
+                                            /*optional=*/true);
 
     const Tensor d_gates = empty_like(ctx, kept.gates);
     const Tensor d_mixed = output_backward(ctx, kept, upstream, d_gates, gradients);
@@ -244,32 +236,40 @@ struct GatedDelta::Impl {
   }
 
   // Returns the gradient of `mixed`, and writes z's part of `d_gates`.
-  Tensor output_backward(Context& ctx, const Activations& kept, const TensorView& dy, const TensorView& d_gates, const Gradients& gradients) {
+  Tensor output_backward(Context& ctx, const Activations& kept, const TensorView& dy,
+                         const TensorView& d_gates, const Gradients& gradients) {
     Tensor gradient = empty_like(ctx, kept.mixed);
     const TensorView rows = merge_heads(gradient);
     const Tensor d_kda_z = z_up ? empty_like(ctx, kept.kda_z) : Tensor();
     const TensorView d_z = z_up ? TensorView(d_kda_z) : geometry.z(d_gates);
     out.backward(ctx, kept.out_pass, dy, {rows, gradients.out});
-    (is_kda() ? glu_backward : swiglu_backward)(ctx, z_of(kept), merge_heads(kept.normalized), rows, {d_z, rows});
+    (is_kda() ? glu_backward : swiglu_backward)(ctx, z_of(kept), merge_heads(kept.normalized), rows,
+                                                {d_z, rows});
     if (z_up) z_up->backward(ctx, kept.z_pass, d_z, {geometry.z(d_gates), gradients.z_up});
-    rms_norm_backward(ctx, kept.mixed, weights.norm, gradient, {gradient, gradients.norm}, {options.norm_epsilon});
+    rms_norm_backward(ctx, kept.mixed, weights.norm, gradient, {gradient, gradients.norm},
+                      {options.norm_epsilon});
     return gradient;
   }
 
   // Writes the parts of `d_gates` for a and b.
-  void gates_backward(Context& ctx, const Activations& kept, const Gates& upstream, const TensorView& d_gates, const Gradients& gradients) {
+  void gates_backward(Context& ctx, const Activations& kept, const Gates& upstream,
+                      const TensorView& d_gates, const Gradients& gradients) {
     const Tensor d_kda_a = decay_up ? empty_like(ctx, kept.kda_a) : Tensor();
     const TensorView d_a = decay_up ? TensorView(d_kda_a) : with_unit_axis(geometry.a(d_gates));
-    delta_gates_backward(ctx, gate_inputs(kept), upstream, {d_a, geometry.b(d_gates), gradients.a_log, gradients.dt_bias});
+    delta_gates_backward(ctx, gate_inputs(kept), upstream,
+                         {d_a, geometry.b(d_gates), gradients.a_log, gradients.dt_bias});
     if (!decay_up) return;
-    decay_up->backward(ctx, kept.decay_pass, merge_heads(d_a), {geometry.a(d_gates), gradients.decay_up});
+    decay_up->backward(ctx, kept.decay_pass, merge_heads(d_a),
+                       {geometry.a(d_gates), gradients.decay_up});
   }
 
   // Returns the gradient of `projected`. Overwrites `d_qk`.
-  Tensor heads_backward(Context& ctx, const SequencePlan& plan, const Activations& kept, const TensorView& d_qk, const TensorView& d_v, const Output& d_conv) const {
+  Tensor heads_backward(Context& ctx, const SequencePlan& plan, const Activations& kept,
+                        const TensorView& d_qk, const TensorView& d_v, const Output& d_conv) const {
     Tensor gradient = empty_like(ctx, kept.projected);
     const auto convolve_back = [&](Channels channels, const TensorView& d_heads) {
-      short_conv_backward(ctx, plan, channels.columns(kept.projected), channels.rows(weights.conv), merge_heads(d_heads),
+      short_conv_backward(ctx, plan, channels.columns(kept.projected), channels.rows(weights.conv),
+                          merge_heads(d_heads),
                           {channels.columns(gradient), channels.rows(d_conv)});
     };
     rms_norm_backward(ctx, kept.qk_before_norm, unit_gain, d_qk, {.input = d_qk}, {unit_epsilon()});
@@ -290,34 +290,39 @@ struct GatedDelta::Impl {
   Tensor unit_gain;
 };
 
-GatedDelta::GatedDelta(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights, const Options& options)
+GatedDelta::GatedDelta(Context& ctx, const Recipe& recipe, const std::string& name,
+                       const Weights& weights, const Options& options)
     : impl_(std::make_unique<Impl>(ctx, recipe, name, weights, options)) {}
 
 GatedDelta::GatedDelta(GatedDelta&&) noexcept = default;
 GatedDelta& GatedDelta::operator=(GatedDelta&&) noexcept = default;
 GatedDelta::~GatedDelta() = default;
 
-GatedDelta::Saved GatedDelta::forward(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y) {
+GatedDelta::Saved GatedDelta::forward(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                                      const Output& y) {
   Saved saved;
-  saved.activations_ = std::make_unique<Saved::Activations>(impl_->forward(ctx, plan, {}, x, y, /*training=*/true));
+  saved.activations_ = impl_->forward(ctx, plan, {}, x, y, /*training=*/true);
   return saved;
 }
 
-void GatedDelta::evaluate(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y) {
+void GatedDelta::evaluate(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                          const Output& y) {
   impl_->forward(ctx, plan, {}, x, y, /*training=*/false);
 }
 
-void GatedDelta::backward(Context& ctx, const SequencePlan& plan, const Saved& saved, const TensorView& dy, const Gradients& gradients) {
-  const Saved::Activations none;
-  impl_->backward(ctx, plan, saved.activations_ ? *saved.activations_ : none, dy, gradients);
+void GatedDelta::backward(Context& ctx, const SequencePlan& plan, const Saved& saved,
+                          const TensorView& dy, const Gradients& gradients) {
+  impl_->backward(ctx, plan, saved.activations_, dy, gradients);
 }
 
-GatedDelta::OwnedState GatedDelta::make_state(Context& ctx, DType dtype, std::int64_t sequences) const {
+GatedDelta::OwnedState GatedDelta::make_state(Context& ctx, DType dtype,
+                                              std::int64_t sequences) const {
   return {Tensor::zeros(ctx, dtype, impl_->geometry.history_shape(sequences)),
           Tensor::zeros(ctx, DType::f32, impl_->geometry.state_shape(sequences))};
 }
 
-void GatedDelta::evaluate(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x, const Output& y) {
+void GatedDelta::evaluate(Context& ctx, const SequencePlan& plan, const State& state,
+                          const TensorView& x, const Output& y) {
   impl_->check_state(Check(ctx, "evaluate", impl_->name), plan, state, x, y);
   impl_->forward(ctx, plan, state, x, y, /*training=*/false);
 }
@@ -325,16 +330,18 @@ void GatedDelta::evaluate(Context& ctx, const SequencePlan& plan, const State& s
 void GatedDelta::rebind(Context& ctx, const Weights& weights) {
   const Check check(ctx, "rebind", impl_->name);
   const Weights& old = impl_->weights;
-  check_same_shapes(check, {{"weights.qkv", weights.qkv},
-{"weights.gates", weights.gates},
-{"weights.conv", weights.conv},
-{"weights.a_log", weights.a_log},
-{"weights.dt_bias", weights.dt_bias},
-{"weights.norm", weights.norm},
-{"weights.out", weights.out},
-{"weights.z_up", weights.z_up},
-{"weights.decay_up", weights.decay_up}},
-    {old.qkv, old.gates, old.conv, old.a_log, old.dt_bias, old.norm, old.out, old.z_up, old.decay_up});
+  check_same_shapes(check,
+                    {{"weights.qkv", weights.qkv},
+                     {"weights.gates", weights.gates},
+                     {"weights.conv", weights.conv},
+                     {"weights.a_log", weights.a_log},
+                     {"weights.dt_bias", weights.dt_bias},
+                     {"weights.norm", weights.norm},
+                     {"weights.out", weights.out},
+                     {"weights.z_up", weights.z_up},
+                     {"weights.decay_up", weights.decay_up}},
+                    {old.qkv, old.gates, old.conv, old.a_log, old.dt_bias, old.norm, old.out,
+                     old.z_up, old.decay_up});
   check_delta_geometry(check, weights, impl_->options);
   impl_->qkv.rebind(ctx, weights.qkv);
   impl_->gates.rebind(ctx, weights.gates);

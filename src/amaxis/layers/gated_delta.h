@@ -20,10 +20,11 @@ class GatedDelta final : public Layer {
 
   /// Borrowed, in any float types. The H value heads and the sizes K and V follow from the shapes.
   struct Weights {
-    TensorView qkv{};    ///< [2 Hk K + H V, width]: the rows of q, then k, then v
-    TensorView gates{};  ///< the rows of z, a and b: [H V + H + H, width], for KDA [Rz + Ra + H, width]
-    TensorView conv{};   ///< [2 Hk K + H V, 1 to 4]
-    TensorView a_log{};  ///< [H]
+    TensorView qkv{};  ///< [2 Hk K + H V, width]: the rows of q, then k, then v
+    TensorView
+        gates{};  ///< the rows of z, a and b: [H V + H + H, width], for KDA [Rz + Ra + H, width]
+    TensorView conv{};      ///< [2 Hk K + H V, 1 to 4]
+    TensorView a_log{};     ///< [H]
     TensorView dt_bias{};   ///< [H], for KDA [H K]
     TensorView norm{};      ///< [V]
     TensorView out{};       ///< [width, H V]
@@ -40,15 +41,32 @@ class GatedDelta final : public Layer {
   /// What `backward` needs from one `forward`. Move-only; its memory is the context's.
   class Saved {
    public:
-    Saved();
-    Saved(Saved&&) noexcept;
-    Saved& operator=(Saved&&) noexcept;
-    ~Saved();
+    Saved() = default;
 
    private:
     friend class GatedDelta;
-    struct Activations;
-    std::unique_ptr<Activations> activations_;
+    struct Activations {
+      Linear::Saved qkv_pass;
+      Linear::Saved gates_pass;
+      Linear::Saved z_pass;
+      Linear::Saved decay_pass;
+      Linear::Saved out_pass;
+      Tensor projected;  // q, k and v before the convolution
+      Tensor gates;
+      Tensor kda_z;
+      Tensor kda_a;
+      Tensor qk_before_norm;
+      Tensor qk;
+      Tensor v;
+      Tensor g;
+      Tensor beta;
+      ChunkStates states;
+      Tensor mixed;  // the delta rule's result
+      Tensor normalized;
+      Shape x_shape;
+    };
+
+    Activations activations_;
   };
 
   /// Those left out are not computed.
@@ -86,7 +104,8 @@ class GatedDelta final : public Layer {
 
   /// `x` is [..., width] with the plan's tokens, and the layer runs in its type. `y` may be `x`,
   /// and the input's gradient may be `dy`. `backward` takes the same plan again.
-  [[nodiscard]] Saved forward(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y);
+  [[nodiscard]] Saved forward(Context& ctx, const SequencePlan& plan, const TensorView& x,
+                              const Output& y);
   void evaluate(Context& ctx, const SequencePlan& plan, const TensorView& x, const Output& y);
   void backward(Context& ctx, const SequencePlan& plan, const Saved& saved, const TensorView& dy,
                 const Gradients& gradients);
@@ -95,7 +114,8 @@ class GatedDelta final : public Layer {
   OwnedState make_state(Context& ctx, DType dtype, std::int64_t sequences) const;
 
   /// Decoding: the plan's sequences continue from `state`, which the call moves on.
-  void evaluate(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x, const Output& y);
+  void evaluate(Context& ctx, const SequencePlan& plan, const State& state, const TensorView& x,
+                const Output& y);
 
   /// As `Linear::rebind`.
   void rebind(Context& ctx, const Weights& weights);

@@ -9,6 +9,15 @@
 namespace amaxis {
 namespace {
 
+// Tells apart plans of equal size, which would put chunks in other places.
+std::uint64_t hash_of(const SequencePlan& plan) {
+  std::uint64_t hash = plan.longest() + 1;
+  for (const std::int64_t offset : plan.offsets()) {
+    hash = hash * 0x100000001B3 + offset;
+  }
+  return hash;
+}
+
 // A call's validated inputs.
 class Arguments {
  public:
@@ -63,14 +72,8 @@ class Arguments {
                      {{"q", in_.q}, {"k", in_.k}, {"v", in_.v}, {"g", in_.g}, {"beta", in_.beta}});
   }
 
-  // Tells apart plans of equal size, which would put chunks in other places.
   std::uint64_t lengths_hash() const {
-    std::uint64_t hash = operands.sequences.longest;
-    if (in_.plan == nullptr) return hash;
-    for (const std::int64_t offset : in_.plan->offsets()) {
-      hash = hash * 0x100000001B3 + offset;
-    }
-    return hash;
+    return in_.plan != nullptr ? hash_of(*in_.plan) : operands.sequences.longest;
   }
 
   delta::Operands operands;
@@ -127,6 +130,10 @@ class KeyHeadGradient {
 };
 
 }  // namespace
+
+bool ChunkStates::are_for(const SequencePlan& plan) const {
+  return states_ && lengths_hash_ == hash_of(plan);
+}
 
 struct ChunkStatesAccess {
   static ChunkStates make(Context& ctx, const Arguments& arguments) {
