@@ -35,6 +35,7 @@ int run_check(const CheckFlags& flags);
 struct BenchFlags {
   DeviceFlags device;
   std::vector<std::string> names;
+  std::int64_t tokens = 0;  // 0 leaves each benchmark its own
   bool json = false;
   bool small = false;
 };

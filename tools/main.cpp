@@ -115,6 +115,9 @@ int run(int argc, char** argv) {
   add_device_flags(bench_command, bench.device);
   bench_command.add_option("names", bench.names, "Benchmarks (default: all)");
   bench_command.add_flag("--json", bench.json, "Print one JSON object a line");
+  bench_command
+      .add_option("--tokens", bench.tokens, "Another length, for benchmarks that have one")
+      ->check(CLI::Range(1, 1 << 20));
   bench_command.add_flag("--small", bench.small, "Tiny sizes, only to see that they run");
 
   CLI::App& devices_command = *app.add_subcommand("devices", "List the CPU targets and the GPUs");

@@ -14,8 +14,6 @@ using Floats = std::vector<float>;
 
 class DenseFailures : public DeviceTest {
  protected:
-  bool is_emulated() { return ctx().describe().find("CUDA emulator") != std::string::npos; }
-
   /// The calls that reach each kernel: FP32, and tensor cores in both backward modes.
   static std::vector<DenseCall> on_every_path(DenseSpec spec) {
     std::vector<DenseCall> calls;

@@ -120,6 +120,14 @@ TEST_P(DenseAttention, WhatTensorCoresCannotTakeRunsInFp32) {
   }
 }
 
+TEST_P(DenseAttention, AWindowEndsAtTheLastKeyThatTheMaskAllows) {
+  const Tensor q = Tensor::zeros(ctx(), DType::f32, {1, 6, 1, 1});
+  const Tensor v = tensor({10, 20, 30, 40}, DType::f32, {1, 4, 1, 1});
+  const Tensor out = poisoned(DType::f32, q.shape());
+  attention(ctx(), {q, v, v}, {out}, {.causal = Causal::top_left, .window = 1});
+  EXPECT_EQ(floats(out), (std::vector<float>{10, 15, 25, 35, 35, 35}));
+}
+
 TEST_P(DenseAttention, WindowsSkipTilesOnBothSides) {
   const auto windowed = [&](std::int64_t queries, std::int64_t keys, Causal causal,
                             std::int64_t window, DType dtype) {
@@ -132,7 +140,7 @@ TEST_P(DenseAttention, WindowsSkipTilesOnBothSides) {
   };
   for (const DType dtype : {bf16, f32}) {
     windowed(20, 170, Causal::bottom_right, 30, dtype);  // no query sees the first keys
-    windowed(140, 20, Causal::top_left, 5, dtype);       // the last queries' windows hold no key
+    windowed(140, 20, Causal::top_left, 5, dtype);       // the last queries share one window
     windowed(20, 20, Causal::top_left, 0, dtype);
     windowed(20, 20, Causal::top_left, INT64_MAX / 2, dtype);
   }

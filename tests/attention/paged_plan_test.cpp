@@ -90,6 +90,11 @@ TEST_P(PagedPlans, TensorsThatDoNotSuitThePlanAreRefused) {
   EXPECT_TRUE(is_identical(floats(dq), std::vector<float>(64, NAN)));
 }
 
+TEST_P(PagedPlans, ACopyMayNotOverwriteASharedPage) {
+  const HostBatch batch{4, 4, {0, 1, 0, 2}, 2, {5, 5}, {0}, {4}, {{3, 0, 4}}};
+  EXPECT_REFUSED(PagedPlan(ctx(), batch), "copies: to", "shared page 0");
+}
+
 // Keys and values are the two halves of one buffer. Pages 0 and 2 start as copies of page 1, to
 // which a third sequence appends.
 TEST_P(PagedPlans, AppendCopiesThenWritesAndBackwardIsItsTranspose) {

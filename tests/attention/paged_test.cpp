@@ -115,6 +115,19 @@ TEST_P(PagedAttention, WideHeadsMatchTheReference) {
   expect_both_passes(few, {3, 1, 1024, 1024, 1024}, f32);
 }
 
+// The general kernels would be right too, so only the names show a call that misses tensor cores.
+TEST_P(PagedAttention, UsualSizesStayOffTheGeneralKernels) {
+  std::string kernels;
+  ctx().observe_kernels([&](std::string_view name) { kernels += fmt::format("{} ", name); });
+  const HostBatch batch = make_batch(4, {{9, 5}, {7, 1, 1}});
+  for (const bool deterministic : {false, true}) {
+    expect_both_passes(batch, {4, 2, 64, 64}, bf16, {.deterministic = deterministic});
+    expect_both_passes(batch, {3, 3, 128, 128}, f16, {.deterministic = deterministic});
+  }
+  ctx().observe_kernels({});
+  EXPECT_EQ(kernels.find("general"), std::string::npos) << kernels;
+}
+
 // The CPU streams the keys for up to 8 rows of a key head, and has a BF16 path for whole vectors.
 TEST_P(PagedAttention, DecodesLongHistories) {
   const int length = GetParam() == "cuda" ? 131 : 391;

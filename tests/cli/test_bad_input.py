@@ -28,7 +28,7 @@ class BadInput(CommandTest):
         self.assert_refused(("--device", "cuda"), "cuda")
 
     def test_sizes_too_large_for_memory(self) -> None:
-        self.assert_refused(("--width", 10**9), "memory", "--width")
+        self.assert_refused(("--width", 10**6, "--heads", 10**4), "memory", "--width")
         self.assert_refused(("--batch", 10**9, "--length", 1000), "memory", "--batch")
 
     def test_data_files(self) -> None:

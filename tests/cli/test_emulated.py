@@ -8,8 +8,13 @@ SHORT = ("--steps", 6, "--lr", 0.01)
 
 class Emulated(CommandTest):
     def test_losses_match_the_cpu_within_rounding(self) -> None:
-        for name, capability in (("bf16", 90), ("current", 89), ("delayed", 90), ("delayed", 80)):
-            flags = ("--recipe", recipe(name), *SHORT)
+        for name, capability, mixer in (
+            ("bf16", 90, "kda"),
+            ("current", 89, "attention"),
+            ("delayed", 90, "gated_delta"),
+            ("delayed", 80, "kda"),
+        ):
+            flags = ("--recipe", recipe(name), "--blocks", mixer, *SHORT)
             self.train(*flags, "--log", "cpu")
             output = self.train(
                 *flags,

@@ -13,9 +13,9 @@ class Training(CommandTest):
     def test_every_recipe_learns_alike(self) -> None:
         ends = {}
         for name in RECIPES:
-            self.train("--recipe", recipe(name), "--steps", 80, "--lr", 0.01, "--log", "log")
+            self.train("--recipe", recipe(name), "--steps", 160, "--lr", 0.01, "--log", "log")
             losses = self.losses("log")
-            self.assertEqual(list(losses), [*range(1, 81), "end"])
+            self.assertEqual(list(losses), [*range(1, 161), "end"])
             ends[name] = losses["end"]
         self.assertLess(ends["bf16"], 1.0)
         self.assertEqual(len(set(ends.values())), len(RECIPES), "a recipe had no effect")

@@ -205,6 +205,7 @@ TEST_P(DenseAttentionLayer, RefusedCallsLaunchNothingAndChangeNoState) {
   StepHooks hooks(ctx(), {&layer});
   const SequencePlan sequences = plan();
   const SequencePlan shorter = SequencePlan::uniform(ctx(), 1, 5);
+  const SequencePlan regrouped = SequencePlan::uniform(ctx(), 2, kTokens / 2);
   const Tensor x = inputs();
   const Tensor y = upstream();
   const Attention::Saved stale = layer.forward(ctx(), sequences, x, y);
@@ -233,6 +234,7 @@ TEST_P(DenseAttentionLayer, RefusedCallsLaunchNothingAndChangeNoState) {
   EXPECT_REFUSED(backward(saved, {x.slice(2, 0, 8)}), "gradients.input");
   EXPECT_REFUSED(backward(saved, {.qkv = x}), "gradients.qkv");
   EXPECT_REFUSED(backward(saved, {.q_norm = weights[4]}), "gradients.q_norm", "a weight");
+  EXPECT_REFUSED(layer.backward(ctx(), regrouped, saved, y, {x}), ": plan:");
   EXPECT_REFUSED(layer.backward(ctx(), shorter, saved, y, {x}), ": plan:");
   EXPECT_REFUSED(layer.backward(ctx(), sequences, saved, y.select(0, 0), {x}), ": dy:");
   EXPECT_EQ(ctx().stats().kernel_launches, launches);

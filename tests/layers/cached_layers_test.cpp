@@ -125,6 +125,18 @@ TEST_P(CachedAttentionLayer, RefusesWhatDoesNotSuitACache) {
   EXPECT_REFUSED(layer.backward(ctx(), plan, storage, saved, x, {.cache = storage}),
                  "gradients.cache");
   EXPECT_REFUSED(layer.backward(ctx(), SequencePlan::uniform(ctx(), 1, 3), saved, x, {}), "plan");
+
+  const KeyValue other = layer.add_storage(ctx(), cache, f32);
+  const auto start_of = [&](const TensorView& keys) {
+    return TensorView(keys.data(), f32, ctx().device(), x.shape());
+  };
+  EXPECT_REFUSED(layer.backward(ctx(), plan, other, saved, x, {}), ": cache:", "forward had");
+  EXPECT_REFUSED(layer.evaluate(ctx(), plan, storage, x, start_of(storage.k)), ": y:", "cache");
+  EXPECT_REFUSED(
+      layer.backward(ctx(), plan, storage, saved, x, {.input = start_of(other.k), .cache = other}),
+      "gradients.input", "gradients.cache");
+  cache.extend(ctx(), {{cache.create(), 3}}, plan);
+  EXPECT_REFUSED(layer.backward(ctx(), plan, storage, saved, x, {}), ": plan:", "updated since");
 }
 
 }  // namespace

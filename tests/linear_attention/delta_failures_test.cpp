@@ -8,6 +8,14 @@
 namespace amaxis::test {
 namespace {
 
+void repeat_first_key(const DeltaSizes& sizes, DeltaValues& values, float beta) {
+  for (std::size_t i = 0; i < values.k.size(); ++i) {
+    values.k[i] = values.k[i % sizes.key_size];
+  }
+  std::ranges::fill(values.beta, beta);
+  std::ranges::fill(values.g, -0.01f);
+}
+
 class DeltaFailures : public DeviceTest {
  protected:
   using Edit = std::function<void(const DeltaSizes&, DeltaValues&)>;
@@ -27,20 +35,31 @@ class DeltaFailures : public DeviceTest {
   }
 };
 
-// All 64 pairs of a token in its chunk are as large as their sum. Their rounding errors add as
-// squares; at a beta of 2 nothing damps them, and they may add in line.
-TEST_P(DeltaFailures, OneKeyRepeatedUnderWeakDecay) {
-  for (const float beta : {0.99f, 2.0f}) {
-    SCOPED_TRACE(beta);
-    const auto repeat = [&](const DeltaSizes& sizes, DeltaValues& values) {
-      for (std::size_t i = 0; i < values.k.size(); ++i) {
-        values.k[i] = values.k[i % sizes.key_size];
-      }
-      std::ranges::fill(values.beta, beta);
-      std::ranges::fill(values.g, -0.01f);
-    };
-    expect_correct({0, 100}, repeat, beta < 2 ? 8 : 64);
+// All 64 pairs of a token in its chunk are as large as their sum, and their rounding errors add as
+// squares.
+TEST_P(DeltaFailures, OneKeyRepeatedAtABetaNearOne) {
+  expect_correct(
+      {0, 100},
+      [](const DeltaSizes& sizes, DeltaValues& values) { repeat_first_key(sizes, values, 0.99f); },
+      8);
+}
+
+// Nothing damps an error here, so 16-bit operands would make it grow from chunk to chunk. The
+// second sequence is an ordinary one, which shares the call.
+TEST_P(DeltaFailures, OneKeyRepeatedAtABetaOfTwo) {
+  for (const bool per_channel : {false, true}) {
+    const DeltaSizes sizes{.offsets = {0, 1024, 1094}, .per_channel = per_channel};
+    DeltaValues values(sizes);
+    std::fill_n(values.k.begin(), 1024 * sizes.key_size, 0.25f);
+    std::fill_n(values.beta.begin(), 1024, 2.0f);
+    std::fill_n(values.beta.begin() + 1024, 70, 0.5f);
+    std::ranges::fill(values.g, -0.001f);
+    DeltaCall(ctx(), sizes, values).expect_matches_reference();
   }
+  const auto repeat = [](const DeltaSizes& sizes, DeltaValues& values) {
+    repeat_first_key(sizes, values, 2.0f);
+  };
+  expect_correct({0, 100}, repeat, 8);
 }
 
 TEST_P(DeltaFailures, CorrelatedKeys) {
@@ -90,8 +109,9 @@ TEST_P(DeltaFailures, RaggedLengthsWithNanPastEveryBuffer) {
 
 // More sequences times heads than a grid's second or third axis holds. Most are empty, to be quick.
 TEST_P(DeltaFailures, ManySequencesOfManyHeads) {
-  DeltaSizes sizes{
-      .offsets = std::vector<std::int64_t>(2051), .heads = 32, .key_size = 1, .value_size = 1};
+  DeltaSizes sizes{.offsets = std::vector<std::int64_t>(2051), .heads = 32};
+  // Heads of 8 reach the tensor cores, whose 65,600 blocks take the emulator too long.
+  sizes.key_size = sizes.value_size = GetParam() == "cuda" && !is_emulated() ? 8 : 1;
   sizes.offsets.back() = 2;
   DeltaCall(ctx(), sizes, DeltaValues(sizes)).expect_matches_reference();
 }

@@ -147,6 +147,15 @@ TEST_P(DeltaRule, GradientsAccumulateOrAreLeftOut) {
   }
 }
 
+TEST_P(DeltaRule, ForwardSavesOneStateAChunk) {
+  const DeltaSizes sizes{.offsets = {0, 0, 64, 64, 129, 130}};
+  const DeltaCall call(ctx(), sizes, DeltaValues(sizes));
+  const std::int64_t before = ctx().stats().bytes_in_use;
+  const ChunkStates saved = gated_delta(ctx(), call.inputs, call.forward_results());
+  EXPECT_EQ(ctx().stats().bytes_in_use - before,
+            4 * call.inputs.initial_state.select(0, 0).bytes());
+}
+
 TEST_P(DeltaRule, LaunchesDoNotGrowWithTheLength) {
   const auto launches = [&](std::int64_t tokens) {
     const DeltaSizes sizes{.offsets = {0, tokens}};

@@ -21,6 +21,7 @@ class DeviceTest : public ::testing::TestWithParam<std::string> {
   void SetUp() override;
 
   Context& ctx() { return *ctx_; }
+  bool is_emulated() { return ctx().describe().find("CUDA emulator") != std::string::npos; }
   /// Another context on the same device and kernels.
   std::unique_ptr<Context> make_context(ContextOptions options = {}) const;
 

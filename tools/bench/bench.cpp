@@ -62,6 +62,13 @@ int run_bench(const BenchFlags& flags) {
     chosen.push_back(find_benchmark(name));
   }
 
+  for (Benchmark& benchmark : chosen) {
+    for (Dimension& dimension : benchmark.dimensions) {
+      if (flags.tokens == 0 || dimension.name != "tokens") continue;
+      dimension.cpu = dimension.gpu = dimension.small = flags.tokens;
+    }
+  }
+
   const std::unique_ptr<Context> ctx = open_device(flags.device, flags.json ? stderr : stdout);
   if (!flags.json) {
     fmt::print("{:<28}{:>11}{:>11}{:>12} {:<9}{}\n", "name", "median ms", "min ms", "rate", "",

@@ -1,5 +1,7 @@
 #include "amaxis/core/sequence_plan.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 
 #include "amaxis/core/internal/fail.h"
@@ -33,9 +35,9 @@ std::int64_t entries_for(std::int64_t sequences) {
 
 SequencePlan::SequencePlan(Context& ctx, std::span<const std::int64_t> offsets,
                            std::int64_t capacity)
-    : device_offsets_(ctx, DType::i64, {std::max(std::ssize(offsets), entries_for(capacity))}),
-      staging_(ctx, DType::i64, device_offsets_.shape()) {
-  offsets_.reserve(device_offsets_.size(0));
+    : tables_(ctx, DType::i64, {2, std::max(std::ssize(offsets), entries_for(capacity))}),
+      staging_(ctx, DType::i64, tables_.shape()) {
+  offsets_.reserve(tables_.size(1));
   update(ctx, offsets);
 }
 
@@ -57,9 +59,17 @@ void SequencePlan::update(Context& ctx, std::span<const std::int64_t> offsets) {
   auto* staged = staging_.host().data<std::int64_t>();
   std::fill(std::copy(offsets.begin(), offsets.end(), staged), staged + capacity() + 1,
             offsets.back());
-  staging_.upload(ctx, device_offsets_);
+  std::int64_t* chunks = staged + capacity() + 1;
+  chunks[0] = 0;
+  for (std::int64_t i = 0; i < capacity(); ++i) {
+    const std::int64_t length = staged[i + 1] - staged[i];
+    chunks[i + 1] = chunks[i] + length / kChunk + (length % kChunk != 0 ? 1 : 0);
+  }
+  staging_.upload(ctx, tables_);
+  chunks_ = chunks[capacity()];
   offsets_.assign(staged, staged + offsets.size());
   longest_ = longest;
+  fingerprint_ = XXH3_64bits(offsets_.data(), offsets_.size() * sizeof(std::int64_t));
 }
 
 }  // namespace amaxis

@@ -26,16 +26,27 @@ class SequencePlan {
   std::int64_t sequences() const { return std::ssize(offsets_) - 1; }
   std::int64_t tokens() const { return offsets_.back(); }
   std::int64_t longest() const { return longest_; }
-  std::int64_t capacity() const { return device_offsets_.size(0) - 1; }
+  std::int64_t capacity() const { return tables_.size(1) - 1; }
   std::span<const std::int64_t> offsets() const { return offsets_; }
 
+  /// A hash of the offsets, by which a backward call knows that they are still its forward call's.
+  std::uint64_t fingerprint() const { return fingerprint_; }
+
   /// i64 [capacity + 1]. Sequences past the last are empty.
-  const TensorView& device_offsets() const { return device_offsets_; }
+  TensorView device_offsets() const { return tables_.select(0, 0); }
+
+  /// For kernels that cut each sequence into chunks of this many tokens, the last perhaps shorter.
+  static constexpr std::int64_t kChunk = 64;
+  std::int64_t chunks() const { return chunks_; }
+  /// i64 [capacity + 1]: the number of chunks before each sequence.
+  TensorView device_chunks() const { return tables_.select(0, 1); }
 
  private:
   std::vector<std::int64_t> offsets_;
   std::int64_t longest_ = 0;
-  Tensor device_offsets_;
+  std::int64_t chunks_ = 0;
+  std::uint64_t fingerprint_ = 0;
+  Tensor tables_;
   Transfer staging_;
 };
 

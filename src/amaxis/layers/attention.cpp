@@ -69,6 +69,9 @@ struct Batch {
   KeyValue cache{};
 
   std::int64_t tokens() const { return paged != nullptr ? paged->queries() : sequences->tokens(); }
+  std::uint64_t identity() const {
+    return paged != nullptr ? batch_number(*paged) : sequences->fingerprint();
+  }
   Positions positions() const {
     return paged != nullptr ? Positions(paged->positions()) : Positions(*sequences);
   }
@@ -122,10 +125,13 @@ struct Attention::Impl {
                                      &weights.out_bias, &weights.q_norm, &weights.k_norm}) {
       check.apart("y", y.tensor, "a weight", *weight);
     }
+    check.all_apart({{"y", y.tensor}}, {{"cache", batch.cache.k}, {"cache", batch.cache.v}});
 
     Saved saved;
     saved.x_shape_ = x.shape();
     saved.cached_ = batch.paged != nullptr;
+    saved.plan_identity_ = batch.identity();
+    saved.cache_keys_ = batch.cache.k.data();
     const TensorView all = saved.heads_ =
         Tensor(ctx, x.dtype(), {tokens, geometry.all_heads(), geometry.size});
     saved.attended_ = Tensor(ctx, x.dtype(), {tokens, geometry.heads, geometry.size});
@@ -160,9 +166,10 @@ struct Attention::Impl {
     check_saved(check, qkv, saved.qkv_);
     check_saved(check, out, saved.out_);
     check_batch(check, batch, saved.heads_.dtype());
-    if (saved.cached_ != (batch.paged != nullptr) || saved.heads_.size(0) != batch.tokens()) {
-      check.refuse("plan", "the one that forward had", "another");
+    if (saved.cached_ != (batch.paged != nullptr) || saved.plan_identity_ != batch.identity()) {
+      check.refuse("plan", "the one that forward had", "another, or one updated since");
     }
+    check_same_cache(check, saved.cache_keys_, batch.cache);
     check.input("dy", dy).shape(saved.x_shape_.with(-1, weights.out.size(0)));
     check_weight_gradients(check,
                            {{"gradients.qkv", weights.qkv, gradients.qkv},
@@ -171,7 +178,11 @@ struct Attention::Impl {
                             {"gradients.out_bias", weights.out_bias, gradients.out_bias},
                             {"gradients.q_norm", weights.q_norm, gradients.q_norm},
                             {"gradients.k_norm", weights.k_norm, gradients.k_norm}},
-                           dy, gradients.input);
+                           dy, gradients.input,
+                           {{"cache", batch.cache.k},
+                            {"cache", batch.cache.v},
+                            {"gradients.cache", gradients.cache.k},
+                            {"gradients.cache", gradients.cache.v}});
     if (!gradients.cache.k && !gradients.cache.v) return;
     if (batch.paged == nullptr) check.refuse("gradients.cache", "none without a cache", "a tensor");
     check_cache_gradient(check, *batch.paged, batch.cache, gradients.cache, cache_shape());

@@ -50,6 +50,8 @@ class Attention final : public Layer {
     Tensor attended_;
     Tensor lse_;
     Shape x_shape_;
+    std::uint64_t plan_identity_ = 0;
+    const void* cache_keys_ = nullptr;
     bool cached_ = false;
   };
 

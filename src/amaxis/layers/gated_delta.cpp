@@ -121,6 +121,7 @@ struct GatedDelta::Impl {
 
     Activations kept;
     kept.x_shape = x.shape();
+    kept.plan_fingerprint = plan.fingerprint();
     find_heads(ctx, plan, state, input, training, kept);
     find_gates(ctx, input, training, kept);
     mix(ctx, plan, state, training, kept);
@@ -193,8 +194,8 @@ struct GatedDelta::Impl {
     if (decay_up) check_saved(check, *decay_up, kept.decay_pass);
     check.input("weights.qkv", weights.qkv);
     check_plan(check, "plan", plan, "dy", plan.tokens());
-    if (!kept.states.are_for(plan)) {
-      check.refuse("plan", "the one that forward had", "another");
+    if (kept.plan_fingerprint != plan.fingerprint()) {
+      check.refuse("plan", "the one that forward had", "another, or one updated since");
     }
     check.input("dy", dy).shape(kept.x_shape.with(-1, weights.out.size(0)));
     check_weight_gradients(check,

@@ -64,6 +64,7 @@ class GatedDelta final : public Layer {
       Tensor mixed;  // the delta rule's result
       Tensor normalized;
       Shape x_shape;
+      std::uint64_t plan_fingerprint = 0;
     };
 
     Activations activations_;

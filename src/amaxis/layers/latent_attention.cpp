@@ -80,7 +80,11 @@ struct LatentAttention::Impl {
     const TensorView input = check_tokens(check, "x", x, plan.queries(), weights.kv_down.size(1));
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
-    check.apart("y", y.tensor, "a weight", weights.out);
+    for (const TensorView* weight : {&weights.q_down, &weights.q_norm, &weights.q, &weights.kv_down,
+                                     &weights.kv_norm, &weights.kv_up, &weights.out}) {
+      check.apart("y", y.tensor, "a weight", *weight);
+    }
+    check.all_apart({{"y", y.tensor}}, {{"cache", cache.k}, {"cache", cache.v}});
 
     const auto heads_of_size = [&](std::int64_t size) {
       return Tensor(ctx, x.dtype(), {plan.queries(), geometry.heads, size});
@@ -88,6 +92,7 @@ struct LatentAttention::Impl {
     Saved saved;
     saved.x_shape_ = x.shape();
     saved.batch_number_ = batch_number(plan);
+    saved.cache_keys_ = cache.k.data();
     saved.queries_ = heads_of_size(geometry.plain + geometry.positional);
     saved.folded_queries_ = heads_of_size(geometry.latent);
     saved.attended_ = heads_of_size(geometry.latent);
@@ -117,6 +122,7 @@ struct LatentAttention::Impl {
     check_layer_cache(check, "cache", plan, cache, saved.queries_.dtype(), cache_shape());
     if (saved.batch_number_ != batch_number(plan))
       check.refuse("plan", "the one that forward had", "another, or one updated since");
+    check_same_cache(check, saved.cache_keys_, cache);
     check.input("dy", dy).shape(saved.x_shape_.with(-1, weights.out.size(0)));
     check_weight_gradients(check,
                            {{"gradients.q_down", weights.q_down, gradients.q_down},
@@ -126,7 +132,11 @@ struct LatentAttention::Impl {
                             {"gradients.kv_norm", weights.kv_norm, gradients.kv_norm},
                             {"gradients.kv_up", weights.kv_up, gradients.kv_up},
                             {"gradients.out", weights.out, gradients.out}},
-                           dy, gradients.input);
+                           dy, gradients.input,
+                           {{"cache", cache.k},
+                            {"cache", cache.v},
+                            {"gradients.cache", gradients.cache.k},
+                            {"gradients.cache", gradients.cache.v}});
     if (gradients.cache.k || gradients.cache.v)
       check_cache_gradient(check, plan, cache, gradients.cache, cache_shape());
   }

@@ -55,6 +55,7 @@ class LatentAttention final : public Layer {
     Tensor lse_;
     Shape x_shape_;
     std::int64_t batch_number_ = 0;
+    const void* cache_keys_ = nullptr;
   };
 
   /// Those left out are not computed.

@@ -9,14 +9,7 @@
 namespace amaxis {
 namespace {
 
-// Tells apart plans of equal size, which would put chunks in other places.
-std::uint64_t hash_of(const SequencePlan& plan) {
-  std::uint64_t hash = plan.longest() + 1;
-  for (const std::int64_t offset : plan.offsets()) {
-    hash = hash * 0x100000001B3 + offset;
-  }
-  return hash;
-}
+static_assert(delta::kChunk == SequencePlan::kChunk);
 
 // A call's validated inputs.
 class Arguments {
@@ -40,6 +33,9 @@ class Arguments {
     operands.heads = static_cast<int>(in.v.size(-2));
     operands.group = Divider(operands.heads / static_cast<int>(in.q.size(-2)));
     operands.sequences = check_sequences();
+    operands.tiles =
+        in.plan != nullptr ? in.plan->chunks() : operands.sequences.tiles(delta::kChunk);
+    if (in.plan != nullptr) operands.first_chunks = in.plan->device_chunks().data<std::int64_t>();
     operands.g = in.g.rank() == rank ? check_heads_like(check, "g", in.g, DType::f32,
                                                         in.v.shape().with(-1, in.q.size(-1)))
                                      : check_per_head(check, "g", in.g, in.v.shape());
@@ -51,9 +47,7 @@ class Arguments {
   Shape state_shape() const {
     return {operands.sequences.count, operands.heads, operands.k.width, operands.v.width};
   }
-  Shape chunk_states_shape() const {
-    return state_shape().with(0, operands.sequences.tiles(delta::kChunk));
-  }
+  Shape chunk_states_shape() const { return state_shape().with(0, operands.tiles); }
 
   Heads optional_state(std::string_view name, const TensorView& state) const {
     return state ? check_heads_like(check_, name, state, DType::f32, state_shape()) : Heads{};
@@ -72,8 +66,9 @@ class Arguments {
                      {{"q", in_.q}, {"k", in_.k}, {"v", in_.v}, {"g", in_.g}, {"beta", in_.beta}});
   }
 
+  // Tells apart plans of equal size, which would put chunks in other places.
   std::uint64_t lengths_hash() const {
-    return in_.plan != nullptr ? hash_of(*in_.plan) : operands.sequences.longest;
+    return in_.plan != nullptr ? in_.plan->fingerprint() : operands.sequences.longest;
   }
 
   delta::Operands operands;
@@ -130,10 +125,6 @@ class KeyHeadGradient {
 };
 
 }  // namespace
-
-bool ChunkStates::are_for(const SequencePlan& plan) const {
-  return states_ && lengths_hash_ == hash_of(plan);
-}
 
 struct ChunkStatesAccess {
   static ChunkStates make(Context& ctx, const Arguments& arguments) {

@@ -38,9 +38,6 @@ class ChunkStates {
  public:
   ChunkStates() = default;
 
-  /// Whether they come from a call with the offsets that `plan` has now.
-  bool are_for(const SequencePlan& plan) const;
-
  private:
   friend struct ChunkStatesAccess;
   Tensor states_;

@@ -15,7 +15,8 @@ Visibility dense_visibility(const std::vector<std::int64_t>& query_offsets,
       const std::int64_t diagonal = causal == Causal::bottom_right ? i + keys - queries : i;
       std::vector<std::int64_t>& seen = visible.emplace_back();
       for (std::int64_t j = 0; j < keys; ++j) {
-        const bool allowed = j <= diagonal && (window < 0 || j >= diagonal - window);
+        const bool allowed =
+            j <= diagonal && (window < 0 || j >= std::min(diagonal, keys - 1) - window);
         if (causal == Causal::none || allowed) seen.push_back(key_offsets[s] + j);
       }
     }

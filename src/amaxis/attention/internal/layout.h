@@ -117,10 +117,9 @@ class Segment {
     if (layout_.is_paged()) return {0, layout_.pages.query_length[own_.first_query + query]};
     const int diagonal =
         layout_.causal == Causal::top_left ? query : query + own_.keys - own_.queries;
-    const int end = diagonal < 0 ? 0 : diagonal + 1;
-    const bool windowed = layout_.window >= 0 && diagonal > layout_.window;
-    const int begin = windowed ? diagonal - layout_.window : 0;
-    return {begin < own_.keys ? begin : own_.keys, end < own_.keys ? end : own_.keys};
+    const int end = diagonal < 0 ? 0 : diagonal < own_.keys ? diagonal + 1 : own_.keys;
+    const bool windowed = layout_.window >= 0 && end > layout_.window;
+    return {windowed ? end - 1 - layout_.window : 0, end};
   }
 
   /// These two take at least one row.

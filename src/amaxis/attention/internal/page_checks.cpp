@@ -86,6 +86,10 @@ void check_copies(const Check& check, const PagedBatch& batch, PageMarks& marks)
     if (marks.last_user[copy.to] == kCopiedTo) {
       check.refuse("copies", "one copy to a page", fmt::format("two to page {}", copy.to));
     }
+    if (marks.users[copy.to] > 1) {
+      check.refuse("copies: to", "a page of at most one sequence",
+                   fmt::format("the shared page {}", copy.to));
+    }
     marks.last_user[copy.to] = kCopiedTo;
   }
   for (const PageCopy& copy : batch.copies) {

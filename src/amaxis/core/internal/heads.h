@@ -45,12 +45,13 @@ struct Heads {
   AMAXIS_PORTABLE Destination destination(Place place) const { return {row(place), accumulate}; }
 };
 
-/// Whether every row of these tensors is made of whole, aligned groups of 8 elements.
+/// Whether every row of these tensors is made of whole, aligned groups of 8 elements. An absent
+/// tensor has no rows.
 inline bool have_whole_groups(std::initializer_list<Heads> tensors) {
   return std::ranges::all_of(tensors, [](const Heads& heads) {
     const std::int64_t strides = heads.outer_stride | heads.token_stride | heads.head_stride;
-    return (strides | heads.width) % 8 == 0 &&
-           reinterpret_cast<std::uintptr_t>(heads.data) % 16 == 0;
+    return !heads || ((strides | heads.width) % 8 == 0 &&
+                      reinterpret_cast<std::uintptr_t>(heads.data) % 16 == 0);
   });
 }
 

@@ -51,18 +51,23 @@ void* Pool::allocate(std::int64_t bytes) {
 }
 
 // Larger blocks serve too, or batches of varying size would leave blocks in every class. The limit
-// keeps a small tensor that lives long from holding a large block.
+// keeps a small tensor that lives long from holding a large block. Of those that fit it takes the
+// oldest, so that a repeated step is given the very blocks that it had the first time.
 void* Pool::take_cached_block(std::int64_t block_bytes) {
-  constexpr std::int64_t kMaxOversize = 4;
+  constexpr std::int64_t kMaxOversize = 2;
+  std::vector<Block>* oldest = nullptr;
   for (auto fit = classes_.lower_bound(block_bytes);
        fit != classes_.end() && fit->first <= kMaxOversize * block_bytes; ++fit) {
-    std::vector<void*>& free_blocks = fit->second.free_blocks;
+    std::vector<Block>& free_blocks = fit->second.free_blocks;
     if (free_blocks.empty()) continue;
-    void* block = free_blocks.back();
-    free_blocks.pop_back();
-    return block;
+    if (oldest == nullptr || free_blocks.front().birth < oldest->front().birth)
+      oldest = &free_blocks;
   }
-  return nullptr;
+  if (oldest == nullptr) return nullptr;
+  std::pop_heap(oldest->begin(), oldest->end());
+  void* block = oldest->back().data;
+  oldest->pop_back();
+  return block;
 }
 
 void* Pool::take_block(std::int64_t block_bytes) {
@@ -75,7 +80,7 @@ void* Pool::take_block(std::int64_t block_bytes) {
     block = runtime_.allocate(block_bytes);
   }
   if (block != nullptr) {
-    class_of_block_[block] = &size_class;
+    origins_[block] = {&size_class, system_allocations_};
     ++size_class.blocks;
     ++system_allocations_;
   }
@@ -89,15 +94,18 @@ void Pool::deallocate(void* data, std::int64_t bytes) noexcept {
     user_allocator_->deallocate(data, bytes);
   } else {
     runtime_.note_lent(data, 0);
-    class_of_block_.find(data)->second->free_blocks.push_back(data);
+    const Origin& origin = origins_.find(data)->second;
+    std::vector<Block>& free_blocks = origin.size_class->free_blocks;
+    free_blocks.push_back({origin.birth, data});
+    std::push_heap(free_blocks.begin(), free_blocks.end());
   }
 }
 
 void Pool::release_cached() noexcept {
   for (auto& [block_bytes, size_class] : classes_) {
-    for (void* block : size_class.free_blocks) {
-      runtime_.deallocate(block);
-      class_of_block_.erase(block);
+    for (const Block& block : size_class.free_blocks) {
+      runtime_.deallocate(block.data);
+      origins_.erase(block.data);
     }
     size_class.blocks -= size_class.free_blocks.size();
     size_class.free_blocks.clear();

@@ -12,7 +12,7 @@
 namespace amaxis {
 
 /// Keeps freed blocks by size class. All of a context's work is on one stream, so a freed block can
-/// be handed out again at once. Steps that repeat the same requests soon allocate nothing.
+/// be handed out again at once. A step that repeats the last one's requests allocates nothing.
 class Pool {
  public:
   /// With a user's allocator, the pool only passes requests on and counts them.
@@ -32,9 +32,19 @@ class Pool {
   std::int64_t bytes_cached() const;
 
  private:
+  struct Block {
+    std::int64_t birth;  // how many were allocated before it
+    void* data;
+
+    bool operator<(const Block& other) const { return birth > other.birth; }
+  };
   struct SizeClass {
-    std::vector<void*> free_blocks;  // has capacity for all `blocks`, so freeing never allocates
+    std::vector<Block> free_blocks;  // a heap, oldest first, with capacity for all `blocks`
     std::size_t blocks = 0;
+  };
+  struct Origin {
+    SizeClass* size_class;
+    std::int64_t birth;
   };
 
   void* take_cached_block(std::int64_t block_bytes);
@@ -44,7 +54,7 @@ class Pool {
   Device device_;
   std::shared_ptr<Allocator> user_allocator_;
   std::map<std::int64_t, SizeClass> classes_;
-  std::unordered_map<void*, SizeClass*> class_of_block_;
+  std::unordered_map<void*, Origin> origins_;
   std::int64_t system_allocations_ = 0;
   std::int64_t bytes_in_use_ = 0;
   std::int64_t peak_bytes_in_use_ = 0;

@@ -22,6 +22,10 @@ void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyVa
                   {{"cache", cache.k}, {"cache", cache.v}});
 }
 
+void check_same_cache(const Check& check, const void* keys, const KeyValue& cache) {
+  if (keys != cache.k.data()) check.refuse("cache", "the one that forward had", "another");
+}
+
 std::int64_t batch_number(const PagedPlan& plan) {
   return plan.impl() != nullptr ? plan.impl()->batch_number : 0;
 }

@@ -23,6 +23,9 @@ void check_layer_cache(const Check& check, std::string_view name, const PagedPla
 void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyValue& cache,
                           const KeyValue& gradient, const CacheShape& shape);
 
+/// Refuses a cache other than the one whose keys forward found at this address.
+void check_same_cache(const Check& check, const void* keys, const KeyValue& cache);
+
 /// Tells the plan's batch from every other, and is 0 if it has none. Steps of decoding have the
 /// same shapes, so only this shows that a plan was updated between forward and backward.
 std::int64_t batch_number(const PagedPlan& plan);

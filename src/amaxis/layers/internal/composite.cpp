@@ -37,7 +37,10 @@ Output check_token_result(const Check& check, std::string_view name, const Outpu
 }
 
 void check_weight_gradients(const Check& check, std::initializer_list<WeightGradient> gradients,
-                            const TensorView& dy, const Output& dx) {
+                            const TensorView& dy, const Output& dx,
+                            std::initializer_list<NamedTensor> others) {
+  check.all_apart({{"gradients.input", dx.tensor}}, others);
+  check.all_apart({{"dy", dy}}, others);
   for (const WeightGradient& own : gradients) {
     check.apart("gradients.input", dx.tensor, "a weight", own.weight);
     if (!own.gradient) continue;
@@ -45,6 +48,7 @@ void check_weight_gradients(const Check& check, std::initializer_list<WeightGrad
     check_weight_gradient(check, own.name, own.gradient, own.weight.shape());
     check.all_apart({{own.name, own.gradient.tensor}},
                     {{"dy", dy}, {"gradients.input", dx.tensor}});
+    check.all_apart({{own.name, own.gradient.tensor}}, others);
     for (const WeightGradient& other : gradients) {
       check.apart(own.name, own.gradient.tensor, "a weight", other.weight);
       if (&other != &own)

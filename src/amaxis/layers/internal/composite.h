@@ -26,8 +26,10 @@ struct WeightGradient {
 };
 
 /// Contiguous, shaped as their weights, and apart from each other, `dx`, `dy` and the weights.
+/// None of them, nor `dx` or `dy`, overlaps the `others`.
 void check_weight_gradients(const Check& check, std::initializer_list<WeightGradient> gradients,
-                            const TensorView& dy, const Output& dx);
+                            const TensorView& dy, const Output& dx,
+                            std::initializer_list<NamedTensor> others = {});
 
 /// `weights` are absent, or the same in shape as those in `before`.
 void check_same_shapes(const Check& check, std::initializer_list<NamedTensor> weights,

@@ -9,13 +9,27 @@ bool suits_tensor_cores(const delta::Operands& in) {
          have_whole_groups({in.q, in.k, in.v});
 }
 
+// A job whose streams the preparation divides between the tensor cores and the general kernel.
+template <class Job>
+struct DividedJob {
+  DividedJob(Context& ctx, const Job& whole)
+      : flags(Tensor::zeros(ctx, DType::i32, {whole.in.streams()})), job(whole) {
+    job.in.ill_conditioned = flags.data<int>();
+  }
+
+  Tensor flags;
+  Job job;
+};
+
 }  // namespace
 
 void delta_forward(Context& ctx, const delta::ForwardJob& job) {
   if (!suits_tensor_cores(job.in) || !have_whole_groups({job.out}))
     return general_delta_forward(ctx, job);
-  const Tensor prepared = prepare_chunks(ctx, job.in, nullptr);
-  scan_chunks(ctx, job, prepared.data());
+  const DividedJob divided(ctx, job);
+  const Tensor prepared = prepare_chunks(ctx, divided.job.in, nullptr);
+  scan_chunks(ctx, divided.job, prepared.data());
+  general_delta_forward(ctx, divided.job);
 }
 
 void delta_backward(Context& ctx, const delta::BackwardJob& job) {
@@ -27,16 +41,17 @@ void delta_backward(Context& ctx, const delta::BackwardJob& job) {
   const Sequences& sequences = in.sequences;
   const bool packed = sequences.offsets != nullptr;
   const Tensor key_pairs(ctx, DType::f32, {in.chunks(), delta::kChunk, delta::kChunk});
-  const Tensor dstates(ctx, DType::f32,
-                       {sequences.tiles(delta::kChunk), in.heads, in.k.width, in.v.width});
+  const Tensor dstates(ctx, DType::f32, {in.tiles, in.heads, in.k.width, in.v.width});
   const Tensor du(ctx, DType::f32,
                   {packed ? 1 : sequences.count, packed ? sequences.tokens : sequences.longest,
                    in.heads, in.v.width});
   const DeltaWorkspace workspace{key_pairs.data<float>(), heads_of(dstates), heads_of(du)};
 
-  const Tensor prepared = prepare_chunks(ctx, in, workspace.key_pairs);
-  scan_chunks_backward(ctx, job, prepared.data(), workspace);
-  differentiate_chunks(ctx, job, prepared.data(), workspace);
+  const DividedJob divided(ctx, job);
+  const Tensor prepared = prepare_chunks(ctx, divided.job.in, workspace.key_pairs);
+  scan_chunks_backward(ctx, divided.job, prepared.data(), workspace);
+  differentiate_chunks(ctx, divided.job, prepared.data(), workspace);
+  general_delta_backward(ctx, divided.job);
 }
 
 }  // namespace amaxis::cuda

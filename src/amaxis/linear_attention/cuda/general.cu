@@ -72,10 +72,15 @@ class Team {
 #include "amaxis/linear_attention/internal/chunk_backward-inl.h"
 // clang-format on
 
+__device__ bool is_wanted(const delta::Operands& in, std::int64_t stream) {
+  return in.ill_conditioned == nullptr || in.ill_conditioned[stream] != 0;
+}
+
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(delta::ForwardJob job, Matrix memory) {
   const Team team;
   for (std::int64_t stream = blockIdx.x; stream < job.in.streams(); stream += gridDim.x) {
+    if (!is_wanted(job.in, stream)) continue;
     ChunkForward(team, job.in, /*backward=*/false, memory.row<float>(blockIdx.x))
         .run(job, {job.in, stream});
   }
@@ -85,6 +90,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(delta::BackwardJob job, Matrix memory) {
   const Team team;
   for (std::int64_t stream = blockIdx.x; stream < job.in.streams(); stream += gridDim.x) {
+    if (!is_wanted(job.in, stream)) continue;
     ChunkBackward(team, job, memory.row<float>(blockIdx.x)).run({job.in, stream});
   }
 }

@@ -240,7 +240,7 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     gradients_kernel(delta::BackwardJob job, const Prepared<T, Keys>* all_prepared,
                      DeltaWorkspace workspace) {
   const Chunk chunk = delta::find_chunk(job.in, blockIdx.x);
-  if (chunk.tokens <= 0) return;
+  if (job.in.ill_conditioned[chunk.stream(job.in)] != 0) return;
   auto& shared = shared_as<Shared<T, Keys>>();
   const Prepared<T, Keys>& prepared = all_prepared[blockIdx.x];
   start_copying(shared.slice.update_reader, prepared.update_reader);

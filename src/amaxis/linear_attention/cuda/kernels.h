@@ -6,7 +6,8 @@
 
 namespace amaxis::cuda {
 
-// FP32 arithmetic, for any type, size and alignment.
+// FP32 arithmetic, for any type, size and alignment. If the job marks ill-conditioned streams, only
+// for those.
 void general_delta_forward(Context& ctx, const delta::ForwardJob& job);
 void general_delta_backward(Context& ctx, const delta::BackwardJob& job);
 
@@ -20,7 +21,8 @@ struct DeltaWorkspace {
   Heads du;          // shaped as v
 };
 
-// Returns one `Prepared` for each chunk. `key_pairs` may be null.
+// Returns one `Prepared` for each chunk, and marks the ill-conditioned streams, which the other
+// three skip. `key_pairs` may be null.
 Tensor prepare_chunks(Context& ctx, const delta::Operands& in, float* key_pairs);
 void scan_chunks(Context& ctx, const delta::ForwardJob& job, const void* prepared);
 void scan_chunks_backward(Context& ctx, const delta::BackwardJob& job, const void* prepared,

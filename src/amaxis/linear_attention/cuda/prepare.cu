@@ -4,6 +4,11 @@
 namespace amaxis::cuda {
 namespace {
 
+// Rounding a larger inverse to 16 bits can make the state grow without bound. For unit keys a
+// column's squares sum to at most 1 + beta / (2 - beta), so this takes aligned keys and a beta
+// over 1.75.
+constexpr float kMaxColumnSquares = 8.0f;
+
 template <class T, int Keys>
 struct Shared {
   LevelTiles<T, Keys> level;
@@ -76,11 +81,12 @@ __device__ __forceinline__ PairRow find_pairs(const delta::Operands& in, const C
   return row;
 }
 
-// This thread's column of (I + lower)⁻¹, by substitution in FP32.
+// This thread's column of (I + lower)⁻¹, by substitution in FP32. Returns its squared norm.
 template <class T, int Keys>
-__device__ __forceinline__ void invert_column(const Weights<Keys>& lower, SquareTile<T>& inverse) {
+__device__ __forceinline__ float invert_column(const Weights<Keys>& lower, SquareTile<T>& inverse) {
   const int column = static_cast<int>(threadIdx.x);
   float solved[kChunk] = {};
+  float squares = 0.0f;
   unrolled<kChunk>([&](int i) {
     float sums[4] = {i == column ? 1.0f : 0.0f};
     unrolled<kChunk>([&](int j) {
@@ -88,14 +94,15 @@ __device__ __forceinline__ void invert_column(const Weights<Keys>& lower, Square
     });
     solved[i] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     *inverse.element(i, column) = from_float<T>(solved[i]);
+    squares += solved[i] * solved[i];
   });
+  return squares;
 }
 
 template <class T, int Keys>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     prepare_kernel(delta::Operands in, Prepared<T, Keys>* all_prepared, float* all_key_pairs) {
   const Chunk chunk = delta::find_chunk(in, blockIdx.x);
-  if (chunk.tokens <= 0) return;
   auto& shared = shared_as<Shared<T, Keys>>();
   Prepared<T, Keys>& prepared = all_prepared[blockIdx.x];
   const int thread = static_cast<int>(threadIdx.x);
@@ -124,7 +131,9 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     hw::store(saved, uint2{__float_as_uint(pair[0]), __float_as_uint(pair[1])});
   });
   __syncthreads();
-  if (thread < kChunk) invert_column(shared.weights, prepared.inverse);
+  if (thread < kChunk && invert_column(shared.weights, prepared.inverse) > kMaxColumnSquares) {
+    atomicAdd(in.ill_conditioned + chunk.stream(in), 1);
+  }
 }
 
 }  // namespace

@@ -91,6 +91,7 @@ template <class T, int Keys, int Stages>
 __global__ void __launch_bounds__(kThreads, 1)
     scan_kernel(delta::ForwardJob job, const Prepared<T, Keys>* all) {
   const delta::Operands& in = job.in;
+  if (in.ill_conditioned[blockIdx.x] != 0) return;
   const delta::Stream stream(in, blockIdx.x);
   auto& stages = shared_as<Stage<T, Keys>[Stages]>();
   State<Keys> state;
@@ -124,6 +125,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     reverse_scan_kernel(delta::BackwardJob job, const Prepared<T, Keys>* all,
                         DeltaWorkspace workspace) {
   const delta::Operands& in = job.in;
+  if (in.ill_conditioned[blockIdx.x] != 0) return;
   const delta::Stream stream(in, blockIdx.x);
   auto& stages = shared_as<Stage<T, Keys>[Stages]>();
   State<Keys> dstate;

@@ -15,6 +15,8 @@ constexpr int kMaxWidth = 256;
 /// There is at least one sequence. `g` has width 1 if there is one gate a head, and so has `beta`.
 struct Operands {
   Sequences sequences;
+  const std::int64_t* first_chunks = nullptr;  // [sequences + 1] on the device, if they are packed
+  std::int64_t tiles = 0;                      // all sequences' chunks
   int heads = 1;
   Divider group;  // value heads for each key head
   Heads q;
@@ -24,20 +26,23 @@ struct Operands {
   Heads beta;
   Heads initial_state;  // may be absent
   float scale = 1.0f;
+  int* ill_conditioned = nullptr;  // [streams]: nonzero where tensor cores leave one to FP32
 
   AMAXIS_PORTABLE bool per_channel() const { return g.width > 1; }
   AMAXIS_PORTABLE std::int64_t streams() const { return sequences.count * heads; }
-  /// Counting the spare ones of packed sequences.
-  AMAXIS_PORTABLE std::int64_t chunks() const { return sequences.tiles(kChunk) * heads; }
+  AMAXIS_PORTABLE std::int64_t chunks() const { return tiles * heads; }
 };
 
 /// Up to kChunk tokens of one sequence and value head.
 struct Chunk {
   Place first;
   int key_head;
-  int tokens;         // 0 or less for a spare chunk
+  int tokens;
   std::int64_t tile;  // its number among all sequences' chunks
 
+  AMAXIS_PORTABLE std::int64_t stream(const Operands& in) const {
+    return first.outer * in.heads + first.head;
+  }
   AMAXIS_PORTABLE Place place(int token) const {
     return {first.outer, first.token + token, first.head};
   }
@@ -53,7 +58,8 @@ class Stream {
   AMAXIS_PORTABLE Stream(const Operands& in, std::int64_t index)
       : sequence_(index / in.heads),
         first_token_(in.sequences.offsets != nullptr ? in.sequences.offsets[sequence_] : 0),
-        first_tile_(in.sequences.first_tile(sequence_, kChunk)),
+        first_tile_(in.first_chunks != nullptr ? in.first_chunks[sequence_]
+                                               : in.sequences.first_tile(sequence_, kChunk)),
         head_(static_cast<int>(index % in.heads)),
         key_head_(in.group.quotient(head_)),
         length_(in.sequences.length(sequence_)) {}
@@ -82,8 +88,15 @@ class Stream {
 
 /// `index` is below `Operands::chunks()`, and is `tile * heads + head`.
 AMAXIS_PORTABLE Chunk find_chunk(const Operands& in, std::int64_t index) {
-  const TileIndex at = in.sequences.find_tile(index / in.heads, kChunk);
-  return Stream(in, at.sequence * in.heads + index % in.heads).chunk(at.tile);
+  const std::int64_t tile = index / in.heads;
+  const auto ends_after = [&](std::int64_t sequence) {
+    return in.first_chunks[sequence + 1] > tile;
+  };
+  const std::int64_t sequence = in.first_chunks != nullptr
+                                    ? first_where(in.sequences.count - 1, ends_after)
+                                    : in.sequences.find_tile(tile, kChunk).sequence;
+  const Stream stream(in, sequence * in.heads + index % in.heads);
+  return stream.chunk(static_cast<int>(tile - stream.chunk(0).tile));
 }
 
 /// Any of the results may be absent.
