@@ -13,7 +13,13 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(os.environ.get("AMAXIS_BIN", ROOT / "build" / "bin"))
-SMALL = {"--blocks": "kda,attention,gated_delta", "--width": 32, "--heads": 2, "--batch": 4, "--length": 16}
+SMALL = {
+    "--blocks": "kda,attention,gated_delta",
+    "--width": 32,
+    "--heads": 2,
+    "--batch": 4,
+    "--length": 16,
+}
 
 
 def recipe(name: str) -> Path:

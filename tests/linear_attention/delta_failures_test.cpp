@@ -109,9 +109,9 @@ TEST_P(DeltaFailures, RaggedLengthsWithNanPastEveryBuffer) {
 
 // More sequences times heads than a grid's second or third axis holds. Most are empty, to be quick.
 TEST_P(DeltaFailures, ManySequencesOfManyHeads) {
+  if (is_emulated()) GTEST_SKIP() << "too slow for the sanitizers: EmulatedDeltaRule does this";
   DeltaSizes sizes{.offsets = std::vector<std::int64_t>(2051), .heads = 32};
-  // Heads of 8 reach the tensor cores, whose 65,600 blocks take the emulator too long.
-  sizes.key_size = sizes.value_size = GetParam() == "cuda" && !is_emulated() ? 8 : 1;
+  sizes.key_size = sizes.value_size = GetParam() == "cuda" ? 8 : 1;  // 8 reaches the tensor cores
   sizes.offsets.back() = 2;
   DeltaCall(ctx(), sizes, DeltaValues(sizes)).expect_matches_reference();
 }

@@ -146,6 +146,8 @@ Space space_of(const void* address, size_t bytes) {
   const auto& [base, allocation] = *--found;
   const size_t offset = start - base;
   if (offset > allocation.bytes) return Space::kPageable;
+  // A heap without headers, such as TSan's, may put another block right after a pinned one.
+  if (offset == allocation.bytes && allocation.space == Space::kPinned) return Space::kPageable;
   const size_t usable = allocation.usable_bytes;
   const bool fits = usable > 0 && offset <= usable && bytes <= usable - offset;
   return fits ? allocation.space : Space::kOverrun;

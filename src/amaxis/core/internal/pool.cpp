@@ -54,7 +54,7 @@ void* Pool::allocate(std::int64_t bytes) {
 // keeps a small tensor that lives long from holding a large block. Of those that fit it takes the
 // oldest, so that a repeated step is given the very blocks that it had the first time.
 void* Pool::take_cached_block(std::int64_t block_bytes) {
-  constexpr std::int64_t kMaxOversize = 2;
+  constexpr std::int64_t kMaxOversize = 4;
   std::vector<Block>* oldest = nullptr;
   for (auto fit = classes_.lower_bound(block_bytes);
        fit != classes_.end() && fit->first <= kMaxOversize * block_bytes; ++fit) {

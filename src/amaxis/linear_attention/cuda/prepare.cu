@@ -15,6 +15,7 @@ struct Shared {
   Weights<Keys> weights;
   GateSums<Keys> gate_sums;
   float beta[kChunk];
+  int* ill_conditioned;  // the stream's mark, here to spare registers
 };
 
 // One block row of the key pairs, or in the second half of the warps of the output pairs.
@@ -106,6 +107,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   auto& shared = shared_as<Shared<T, Keys>>();
   Prepared<T, Keys>& prepared = all_prepared[blockIdx.x];
   const int thread = static_cast<int>(threadIdx.x);
+  if (thread == 0) shared.ill_conditioned = in.ill_conditioned + chunk.stream(in);
   if (thread < kChunk) {
     prepared.beta[thread] = shared.beta[thread] =
         thread < chunk.tokens ? *in.beta.at<const float>(chunk.place(thread)) : 0.0f;
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   });
   __syncthreads();
   if (thread < kChunk && invert_column(shared.weights, prepared.inverse) > kMaxColumnSquares) {
-    atomicAdd(in.ill_conditioned + chunk.stream(in), 1);
+    atomicAdd(shared.ill_conditioned, 1);
   }
 }
 
