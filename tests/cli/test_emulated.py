@@ -3,7 +3,8 @@
 from harness import CommandTest, recipe
 
 ON_GPU = ("--device", "cuda")
-SHORT = ("--steps", 6, "--lr", 0.01)
+# A higher rate makes the steps themselves amplify every difference in rounding.
+SHORT = ("--steps", 6, "--lr", 0.003)
 
 
 class Emulated(CommandTest):
