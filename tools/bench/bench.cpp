@@ -34,10 +34,11 @@ void print_json(const Benchmark& benchmark, const Bench& bench) {
   }
   const Measurement& result = bench.measurement();
   fmt::print(R"({{"name": "{}", "median_ms": {:.6g}, "min_ms": {:.6g}, "device": "{}", )"
-             R"("sizes": {{{}}}, "bytes": {}, "flops": {}}})"
+             R"("sizes": {{{}}}, "bytes": {}, "flops": {}, "peak_bytes": {}}})"
              "\n",
              benchmark.name, result.median_ms, result.min_ms, to_string(bench.ctx().device()),
-             fmt::join(sizes, ", "), result.work.bytes, result.work.flops);
+             fmt::join(sizes, ", "), result.work.bytes, result.work.flops,
+             bench.ctx().stats().peak_bytes_in_use);
 }
 
 void print_row(const Benchmark& benchmark, const Bench& bench) {
