@@ -19,7 +19,7 @@ run_steps() {
   local small_check=("$amaxis" check --device cuda --small)
   if [[ -f $folder/EMULATED ]]; then
     head -c 4000 "$script" >"$scratch/text"
-    train+=(--data "$scratch/text" --width 32 --batch 2 --length 16 --lr 0.01)
+    train+=(--data "$scratch/text" --width 32 --batch 2 --length 16 --lr 0.003)
     bench+=(--small)
     peers+=(--small --torch-device cpu)
   fi
@@ -42,6 +42,8 @@ run_steps() {
   only_if has_torch step "peers: PyTorch" 70 judge_peers "${peers[@]}" --rounds 2
   only_if has_torch has_wheels step "peers: packed wheels" 120 judge_peers \
     env "PYTHONPATH=$scratch/site" "${peers[@]}" --rounds 1 quantize_current linear
+  only_if has_torch has_wheels step "peers: delta rule" 150 judge_peers \
+    env "PYTHONPATH=$scratch/site" "${peers[@]}" --rounds 1 gated_delta kda kda_strong
 }
 
 # ---- What a step needs. Each prints why it is missing ----
