@@ -33,3 +33,7 @@ endfunction()
 file(GLOB amaxis_cuda_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/src/amaxis/*/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/amaxis/*/cuda/*.cpp)
 amaxis_add_cuda_objects(amaxis_cuda ${amaxis_cuda_sources})
+
+# At K = 128 this kernel needs all 255 registers, and for 8.0 spills one. No other kernel may spill.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/amaxis/linear_attention/cuda/gradients.cu
+  PROPERTIES COMPILE_OPTIONS -Xptxas=--disable-warnings)

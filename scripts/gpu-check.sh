@@ -13,13 +13,13 @@ readonly max_seconds=460 # for all steps together, whatever their own limits add
 
 run_steps() {
   local tests=$folder/bin/amaxis-tests amaxis=$folder/bin/amaxis
-  local train=("$amaxis" train --recipe "$folder/configs/delayed.json" --steps 40)
+  local train=("$amaxis" train --recipe "$folder/configs/delayed.json" --steps 40 --sample 0)
   local bench=("$amaxis" bench --device cuda)
   local peers=(python3 "$folder/bench/peers.py" --amaxis "$amaxis" --device cuda)
   local small_check=("$amaxis" check --device cuda --small)
   if [[ -f $folder/EMULATED ]]; then
     head -c 4000 "$script" >"$scratch/text"
-    train+=(--data "$scratch/text" --width 32 --batch 2 --length 16 --lr 0.003)
+    train+=(--data "$scratch/text" --blocks attention --width 32 --batch 2 --length 16 --lr 0.003)
     bench+=(--small)
     peers+=(--small --torch-device cpu)
   fi
