@@ -34,7 +34,7 @@ Matrix check_weight(const Check& check, const TensorView& weight, std::int64_t c
 }
 
 ShortConvJob check_forward(const Check& check, const SequencePlan& plan, const TensorView& x,
-                const TensorView& weight, const Output& y) {
+                           const TensorView& weight, const Output& y) {
   const ShortConvJob job{
       .sequences = check_plan(check, plan),
       .x = check_tokens(check, x, plan),
@@ -54,14 +54,15 @@ void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
 }
 
 void short_conv_continue(Context& ctx, const SequencePlan& plan, const TensorView& x,
-                const TensorView& weight, const TensorView& history, const TensorView& y) {
+                         const TensorView& weight, const TensorView& history, const TensorView& y) {
   const Check check(ctx, "short_conv_continue");
   const ShortConvJob conv = check_forward(check, plan, x, weight, y);
   const std::int64_t kept = conv.weight.columns - 1;
   const ConvHistoryJob job{
       .conv = conv,
       .sequences = plan.sequences(),
-      .history = check_heads_result(check, "history", history, x.dtype(), {plan.sequences(), kept, conv.x.columns}),
+      .history = check_heads_result(check, "history", history, x.dtype(),
+                                    {plan.sequences(), kept, conv.x.columns}),
       .kept = static_cast<int>(kept),
   };
   check.all_apart({{"history", history}}, {{"x", x}, {"weight", weight}, {"y", y}});

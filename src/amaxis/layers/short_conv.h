@@ -17,7 +17,7 @@ void short_conv(Context& ctx, const SequencePlan& plan, const TensorView& x,
 /// channels], of x's type and zero at first, holds each sequence's last inputs, oldest first. The
 /// call moves it on.
 void short_conv_continue(Context& ctx, const SequencePlan& plan, const TensorView& x,
-                const TensorView& weight, const TensorView& history, const TensorView& y);
+                         const TensorView& weight, const TensorView& history, const TensorView& y);
 
 /// In any float types. Those left out are not computed.
 struct ShortConvGradients {

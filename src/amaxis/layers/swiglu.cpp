@@ -7,7 +7,8 @@
 namespace amaxis {
 namespace {
 
-void forward(Context& ctx, GateFunction function, const TensorView& gate, const TensorView& up, const Output& y) {
+void forward(Context& ctx, GateFunction function, const TensorView& gate, const TensorView& up,
+             const Output& y) {
   const Check check(ctx, function == GateFunction::silu ? "swiglu" : "glu");
   const SwigluJob job{
       .function = function,
@@ -21,7 +22,7 @@ void forward(Context& ctx, GateFunction function, const TensorView& gate, const 
 }
 
 void backward(Context& ctx, GateFunction function, const TensorView& gate, const TensorView& up,
-                     const TensorView& dy, const SwigluGradients& gradients) {
+              const TensorView& dy, const SwigluGradients& gradients) {
   const Check check(ctx, function == GateFunction::silu ? "swiglu_backward" : "glu_backward");
   const SwigluBackwardJob job{
       .function = function,
@@ -45,7 +46,8 @@ void swiglu(Context& ctx, const TensorView& gate, const TensorView& up, const Ou
   forward(ctx, GateFunction::silu, gate, up, y);
 }
 
-void swiglu_backward(Context& ctx, const TensorView& gate, const TensorView& up, const TensorView& dy, const SwigluGradients& gradients) {
+void swiglu_backward(Context& ctx, const TensorView& gate, const TensorView& up,
+                     const TensorView& dy, const SwigluGradients& gradients) {
   backward(ctx, GateFunction::silu, gate, up, dy, gradients);
 }
 
@@ -53,7 +55,8 @@ void glu(Context& ctx, const TensorView& gate, const TensorView& up, const Outpu
   forward(ctx, GateFunction::sigmoid, gate, up, y);
 }
 
-void glu_backward(Context& ctx, const TensorView& gate, const TensorView& up, const TensorView& dy, const SwigluGradients& gradients) {
+void glu_backward(Context& ctx, const TensorView& gate, const TensorView& up, const TensorView& dy,
+                  const SwigluGradients& gradients) {
   backward(ctx, GateFunction::sigmoid, gate, up, dy, gradients);
 }
 

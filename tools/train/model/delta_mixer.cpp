@@ -21,11 +21,13 @@ struct DeltaParameters {
     const bool kda = variant == Variant::kda;
 
     qkv = all.normal(ctx, name + ".qkv.weight", {3 * width, width});
-    gates = all.normal(ctx, name + ".gates.weight", {(kda ? 2 * size : width + heads) + heads, width});
+    gates =
+        all.normal(ctx, name + ".gates.weight", {(kda ? 2 * size : width + heads) + heads, width});
     conv = all.normal(ctx, name + ".conv", {3 * width, kConvWidth}, kConvDeviation);
     // Rates of 1 to 16 times steps of about 0.001 to 0.1, so that memories have many lengths.
     a_log = all.uniform(ctx, name + ".a_log", heads, 0.0f, std::log(16.0f));
-    dt_bias = all.uniform(ctx, name + ".dt_bias", kda ? width : heads, std::log(0.001f), std::log(0.1f));
+    dt_bias =
+        all.uniform(ctx, name + ".dt_bias", kda ? width : heads, std::log(0.001f), std::log(0.1f));
     norm = all.ones(ctx, name + ".norm", size);
     out = all.normal(ctx, name + ".out.weight", {width, width});
     if (!kda) return;
@@ -34,11 +36,21 @@ struct DeltaParameters {
   }
 
   GatedDelta::Weights values() const {
-    return {qkv.value, gates.value, conv.value, a_log.value, dt_bias.value, norm.value, out.value, z_up.value, decay_up.value};
+    return {qkv.value,  gates.value, conv.value, a_log.value,   dt_bias.value,
+            norm.value, out.value,   z_up.value, decay_up.value};
   }
 
   GatedDelta::Gradients gradients(const Pass& pass, const TensorView& dx) const {
-    return {dx, pass.gradient(qkv), pass.gradient(gates), pass.gradient(conv), pass.gradient(a_log), pass.gradient(dt_bias), pass.gradient(norm), pass.gradient(out), pass.gradient(z_up), pass.gradient(decay_up)};
+    return {dx,
+            pass.gradient(qkv),
+            pass.gradient(gates),
+            pass.gradient(conv),
+            pass.gradient(a_log),
+            pass.gradient(dt_bias),
+            pass.gradient(norm),
+            pass.gradient(out),
+            pass.gradient(z_up),
+            pass.gradient(decay_up)};
   }
 
   Weight qkv;
@@ -67,7 +79,8 @@ class DeltaMixer final : public Sublayer {
 
   Tensor backward(const Pass& pass, const TensorView& dy) override {
     Tensor dx = pass.activations(width_);
-    layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), dy, parameters_.gradients(pass, dx));
+    layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), dy,
+                    parameters_.gradients(pass, dx));
     return dx;
   }
 

@@ -15,7 +15,9 @@ struct MixerKind {
   std::unique_ptr<Sublayer> (*make)(const Builder&, const std::string&);
 };
 
-constexpr MixerKind kMixers[] = {{"attention", make_attention_mixer}, {"gated_delta", make_gated_delta_mixer}, {"kda", make_kda_mixer}};
+constexpr MixerKind kMixers[] = {{"attention", make_attention_mixer},
+                                 {"gated_delta", make_gated_delta_mixer},
+                                 {"kda", make_kda_mixer}};
 
 const MixerKind& mixer_kind(const std::string& name) {
   std::string known;

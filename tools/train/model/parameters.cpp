@@ -35,7 +35,8 @@ Weight Parameters::normal(Context& ctx, const std::string& name, const Shape& sh
   return add(ctx, name, from_floats(ctx, values, DType::f32, shape), /*decays=*/true);
 }
 
-Weight Parameters::uniform(Context& ctx, const std::string& name, std::int64_t size, float low, float high) {
+Weight Parameters::uniform(Context& ctx, const std::string& name, std::int64_t size, float low,
+                           float high) {
   std::uniform_real_distribution<float> distribution(low, high);
   std::vector<float> values(size);
   std::ranges::generate(values, [&] { return distribution(generator_); });

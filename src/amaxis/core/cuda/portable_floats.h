@@ -43,7 +43,8 @@ __device__ __forceinline__ void deliver(Floats value, const Destination& to, std
   if (column < to.matrix.columns) emit(Group<1>{{value}}, to, row, column);
 }
 
-__device__ __forceinline__ Floats fetch_one(const Matrix& from, std::int64_t row, std::int64_t column) {
+__device__ __forceinline__ Floats fetch_one(const Matrix& from, std::int64_t row,
+                                            std::int64_t column) {
   return fetch(from, row, column);
 }
 

@@ -57,10 +57,12 @@ HWY_FLATTEN void short_conv_rows(const ShortConvJob& job, const Matrix& shared_t
   }
 }
 
-HWY_FLATTEN void continue_sequence(const ConvHistoryJob& job, const Matrix& taps, std::int64_t sequence) {
+HWY_FLATTEN void continue_sequence(const ConvHistoryJob& job, const Matrix& taps,
+                                   std::int64_t sequence) {
   const std::int64_t begin = job.range(sequence).begin;
   const std::int64_t end = job.range(sequence).end;
-  const auto input = [&](std::int64_t token) HWY_ATTR { return row_of(job.input(sequence, token), 0); };
+  const auto input = [&](std::int64_t token)
+                         HWY_ATTR { return row_of(job.input(sequence, token), 0); };
   for_each_vector(taps.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
     for (std::int64_t token = begin; token < std::min(end, begin + job.kept); ++token) {
       Floats sum = splat(0.0f);
@@ -70,7 +72,8 @@ HWY_FLATTEN void continue_sequence(const ConvHistoryJob& job, const Matrix& taps
       emit(silu(sum), row_of(job.conv.y, token), i, count);
     }
     for (int slot = 0; slot < job.kept; ++slot) {
-      emit(load(input(end - job.kept + slot), i, count), row_of(job.slot(sequence, slot), 0), i, count);
+      emit(load(input(end - job.kept + slot), i, count), row_of(job.slot(sequence, slot), 0), i,
+           count);
     }
   });
 }
@@ -181,7 +184,8 @@ void short_conv_history(Context& ctx, const ConvHistoryJob& job) {
   const ScratchRows taps = taps_of(ctx, job.conv.weight);
   note_kernel(ctx, "short_conv_history");
   const auto kernel = AMAXIS_CPU_KERNEL(ctx, continue_sequence);
-  parallel_for(ctx, job.sequences, [&](std::int64_t sequence, int) { kernel(job, taps.matrix(), sequence); });
+  parallel_for(ctx, job.sequences,
+               [&](std::int64_t sequence, int) { kernel(job, taps.matrix(), sequence); });
 }
 
 void short_conv_backward(Context& ctx, const ShortConvBackwardJob& job) {

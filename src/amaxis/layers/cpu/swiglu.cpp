@@ -54,7 +54,8 @@ HWY_FLATTEN void swiglu_backward_rows(const SwigluBackwardJob& job, std::int64_t
       const Floats ups = load(up, i, count);
       const Floats upstream = load(dy, i, count);
       const Floats opening = is_silu ? gates * sigmoids : sigmoids;
-      const Floats slope = is_silu ? silu_slope(gates, sigmoids) : sigmoids * (splat(1.0f) - sigmoids);
+      const Floats slope =
+          is_silu ? silu_slope(gates, sigmoids) : sigmoids * (splat(1.0f) - sigmoids);
       if (dgate) emit(upstream * ups * slope, dgate, i, count);
       if (dup) emit(upstream * opening, dup, i, count);
     };

@@ -19,7 +19,8 @@ __global__ void delta_gates_kernel(GatesJob job) {
 }  // namespace
 
 void run_gates(Context& ctx, const GatesJob& job) {
-  launch(ctx, "delta_gates", delta_gates_kernel, elementwise_shape(ctx, job.tokens * job.dt_bias.elements()), job);
+  launch(ctx, "delta_gates", delta_gates_kernel,
+         elementwise_shape(ctx, job.tokens * job.dt_bias.elements()), job);
 }
 
 }  // namespace amaxis::cuda

@@ -115,8 +115,11 @@ __global__ void short_conv_history_kernel(ConvHistoryJob job) {
   const Matrix extent{nullptr, DType::f32, job.sequences, job.history.width, 0};
   for_each_group<1>(extent, [&](std::int64_t sequence, std::int64_t channel) {
     const TokenRange range = job.range(sequence);
-    const auto input = [&](std::int64_t token) { return load_group<1>(job.input(sequence, token), 0, channel); };
-    for (std::int64_t token = range.begin; token < min(range.end, range.begin + job.kept); ++token) {
+    const auto input = [&](std::int64_t token) {
+      return load_group<1>(job.input(sequence, token), 0, channel);
+    };
+    for (std::int64_t token = range.begin; token < min(range.end, range.begin + job.kept);
+         ++token) {
       float sum = 0.0f;
       for (int lag = 0; lag <= job.kept; ++lag) {
         sum += input(token - lag)[0] * load_group<1>(job.conv.weight, channel, job.kept - lag)[0];
@@ -188,7 +191,8 @@ void short_conv(Context& ctx, const ShortConvJob& job) {
 }
 
 void short_conv_history(Context& ctx, const ConvHistoryJob& job) {
-  launch(ctx, "short_conv_history", short_conv_history_kernel, elementwise_shape(ctx, job.sequences * job.history.width), job);
+  launch(ctx, "short_conv_history", short_conv_history_kernel,
+         elementwise_shape(ctx, job.sequences * job.history.width), job);
 }
 
 void short_conv_backward(Context& ctx, const ShortConvBackwardJob& job) {

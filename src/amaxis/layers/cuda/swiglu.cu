@@ -12,7 +12,8 @@ __global__ void swiglu_kernel(SwigluJob job) {
   for_each_group<kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
     const auto gate = Packet::fetch(job.gate, row, column).widen();
     const auto up = Packet::fetch(job.up, row, column).widen();
-    const auto y = make_group<kWidth>([&](int i) { return (is_silu ? gate[i] : 1.0f) * sigmoid(gate[i]) * up[i]; });
+    const auto y = make_group<kWidth>(
+        [&](int i) { return (is_silu ? gate[i] : 1.0f) * sigmoid(gate[i]) * up[i]; });
     emit(y, job.y, row, column);
   });
 }
@@ -30,7 +31,8 @@ __global__ void swiglu_backward_kernel(SwigluBackwardJob job) {
     unrolled<kWidth>([&](int i) {
       const float gate_sigmoid = sigmoid(gate[i]);
       const float opening = is_silu ? gate[i] * gate_sigmoid : gate_sigmoid;
-      const float slope = is_silu ? silu_slope(gate[i], gate_sigmoid) : gate_sigmoid * (1.0f - gate_sigmoid);
+      const float slope =
+          is_silu ? silu_slope(gate[i], gate_sigmoid) : gate_sigmoid * (1.0f - gate_sigmoid);
       dgate[i] = dy[i] * up[i] * slope;
       dup[i] = dy[i] * opening;
     });

@@ -29,7 +29,8 @@ void sum_terms(Context& ctx, const TensorView& terms, const Output& total) {
   const Tensor by_channel(ctx, DType::f32, {1, channels});
   const Tensor sums(ctx, DType::f32, {size, 1});
   sum_rows(ctx, matrix_of(terms.reshape({terms.size(0), channels})), {matrix_of(by_channel)});
-  const RowGroupsJob job{matrix_of(by_channel.reshape({channels, 1})), matrix_of(sums), channels / size};
+  const RowGroupsJob job{matrix_of(by_channel.reshape({channels, 1})), matrix_of(sums),
+                         channels / size};
   AMAXIS_DISPATCH(ctx, sum_row_groups, job);
   cast(ctx, sums.reshape({size}), total);
 }

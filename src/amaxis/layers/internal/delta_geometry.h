@@ -24,8 +24,12 @@ struct DeltaGeometry {
   Shape qk_shape(std::int64_t tokens) const { return {tokens, 2 * key_heads, key_size}; }
   Shape v_shape(std::int64_t tokens) const { return {tokens, heads, value_size}; }
   Shape g_shape(std::int64_t tokens) const { return {tokens, heads, decays_per_head}; }
-  Shape history_shape(std::int64_t sequences) const { return {sequences, conv_width - 1, qkv_columns()}; }
-  Shape state_shape(std::int64_t sequences) const { return {sequences, heads, key_size, value_size}; }
+  Shape history_shape(std::int64_t sequences) const {
+    return {sequences, conv_width - 1, qkv_columns()};
+  }
+  Shape state_shape(std::int64_t sequences) const {
+    return {sequences, heads, key_size, value_size};
+  }
 
   // Parts of [tokens, 2 Hk, K].
   TensorView q(const TensorView& qk) const { return qk.slice(1, 0, key_heads); }
@@ -33,8 +37,12 @@ struct DeltaGeometry {
 
   // Parts of the gates' projection.
   TensorView z(const TensorView& gates) const { return gates.slice(1, 0, z_columns); }
-  TensorView a(const TensorView& gates) const { return gates.slice(1, z_columns, z_columns + a_columns); }
-  TensorView b(const TensorView& gates) const { return gates.slice(1, z_columns + a_columns, gate_columns()); }
+  TensorView a(const TensorView& gates) const {
+    return gates.slice(1, z_columns, z_columns + a_columns);
+  }
+  TensorView b(const TensorView& gates) const {
+    return gates.slice(1, z_columns + a_columns, gate_columns());
+  }
 };
 
 DeltaGeometry check_delta_geometry(const Check& check, const GatedDelta::Weights& weights,

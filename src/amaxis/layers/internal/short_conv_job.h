@@ -38,7 +38,8 @@ struct ShortConvJob {
   Destination y;
 };
 
-/// Follows `conv`: redoes the tokens that see past their sequence's start, then updates the history.
+/// Follows `conv`: redoes the tokens that see past their sequence's start, then updates the
+/// history.
 struct ConvHistoryJob {
   ShortConvJob conv;
   std::int64_t sequences;
@@ -55,7 +56,10 @@ struct ConvHistoryJob {
   AMAXIS_PORTABLE Matrix input(std::int64_t sequence, std::int64_t token) const {
     const std::int64_t position = token - range(sequence).begin;
     if (position < 0) return slot(sequence, kept + position);
-    const Heads x{.data = conv.x.data, .token_stride = conv.x.row_stride, .width = history.width, .dtype = history.dtype};
+    const Heads x{.data = conv.x.data,
+                  .token_stride = conv.x.row_stride,
+                  .width = history.width,
+                  .dtype = history.dtype};
     return x.row({0, token, 0});
   }
 };
