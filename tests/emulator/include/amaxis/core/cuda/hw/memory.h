@@ -14,7 +14,7 @@ void copy_words(void* destination, const void* source) {
   if (bits % sizeof(Words) != 0) {
     emulator::fault(cudaErrorMisalignedAddress, "misaligned vector access");
   }
-  for (size_t i = 0; i < sizeof(Words) / sizeof(uint32_t); ++i) {
+  for (size_t i = 0; i * sizeof(uint32_t) < sizeof(Words); ++i) {
     static_cast<volatile uint32_t*>(destination)[i] =
         static_cast<const volatile uint32_t*>(source)[i];
   }
