@@ -37,9 +37,10 @@ endif()
 
 # The commands, run as users run them.
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
-set(command_tests train bad_input)
-if(TARGET amaxis-emulated)
-  list(APPEND command_tests emulated)
+file(GLOB command_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cli cli/test_*.py)
+list(TRANSFORM command_tests REPLACE "^test_(.*)\\.py$" "\\1")
+if(NOT TARGET amaxis-emulated)
+  list(REMOVE_ITEM command_tests emulated)
 endif()
 foreach(name IN LISTS command_tests)
   add_test(NAME cli-${name} COMMAND Python3::Interpreter -B -m unittest test_${name}

@@ -81,7 +81,9 @@ void add_train_flags(CLI::App& command, TrainFlags& flags) {
       ->needs(checkpoint);
   add_number(command, "--stop-after", flags.stop_after, "Stop at step N of the schedule");
   add_file(command, "--resume", flags.resume, "Go on from this checkpoint");
-  add_file(command, "--log", flags.log, "Write each step's loss as JSON Lines");
+  CLI::Option* log = add_file(command, "--log", flags.log, "Write each step's loss as JSON Lines");
+  add_number(command, "--health-every", flags.health_every, "Log FP8 health every N steps")
+      ->needs(log);
   add_number(command, "--sample", flags.sample, "Bytes to generate at the end", 0, 100'000);
 }
 

@@ -31,6 +31,7 @@ struct TrainFlags {
   std::int64_t stop_after = 0;
   std::string resume;
   std::string log;
+  std::int64_t health_every = 0;
   std::int64_t sample = 160;
 };
 

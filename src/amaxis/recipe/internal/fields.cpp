@@ -25,10 +25,10 @@ constexpr RecipeField::Access member() {
           }};
 }
 
-constexpr Keyword kScalings[] = {keyword("none", Scaling::none),
-                                 keyword("current", Scaling::current),
-                                 keyword("delayed", Scaling::delayed)};
-constexpr std::string_view kUnavailableScalings[] = {"rowwise", "block"};
+constexpr Keyword kScalings[] = {
+    keyword("none", Scaling::none), keyword("current", Scaling::current),
+    keyword("delayed", Scaling::delayed), keyword("rowwise", Scaling::rowwise),
+    keyword("block", Scaling::block)};
 constexpr Keyword kFormats[] = {keyword("e4m3", DType::e4m3), keyword("e5m2", DType::e5m2)};
 constexpr Keyword kAlgos[] = {keyword("max", AmaxComputeAlgo::max),
                               keyword("most_recent", AmaxComputeAlgo::most_recent)};
@@ -43,10 +43,7 @@ constexpr Keyword kStrategies[] = {keyword("auto", Strategy::automatic),
 // Saved state holds these names and keywords, so none may change its meaning or its default. A new
 // field also goes into configs/recipe.schema.json and docs/recipes.md.
 constexpr RecipeField kFields[] = {
-    {.name = "scaling",
-     .access = member<&LayerRecipe::scaling>(),
-     .keywords = kScalings,
-     .unavailable = kUnavailableScalings},
+    {.name = "scaling", .access = member<&LayerRecipe::scaling>(), .keywords = kScalings},
     {.group = "formats",
      .name = "input",
      .access = member<&LayerRecipe::formats, &Formats::input>(),

@@ -36,7 +36,6 @@ struct RecipeField {
   Access access;
   Kind kind = Kind::keyword;
   std::span<const Keyword> keywords{};
-  std::span<const std::string_view> unavailable{};  ///< keywords that this version lacks
   std::int64_t least = 0;
   std::int64_t most = 1;
 };

@@ -44,10 +44,6 @@ std::int64_t read_keyword(const RecipeField& field, const Json& value, std::stri
     if (keyword.name == word) return keyword.value;
     names.push_back(keyword.name);
   }
-  if (std::ranges::count(field.unavailable, word) > 0) {
-    fail("{}: this version of amaxis does not have \"{}\"; expected {}", path, word,
-         field.expected());
-  }
   fail("{}: expected {}, got {}{}", path, field.expected(), describe(value), hint(word, names));
 }
 
