@@ -21,6 +21,8 @@ build     libfmt-dev            header   fmt/core.h
 build     libhwy-dev            header   hwy/highway.h
 build     libxxhash-dev         header   xxhash.h
 build     nlohmann-json3-dev    header   nlohmann/json.hpp
+ranks     libopenmpi-dev        command  mpicxx
+ranks     openmpi-bin           command  mpirun
 test      libgtest-dev          header   gtest/gtest.h
 test      python3               command  python3
 emulator  libboost-context-dev  library  libboost_context.so
@@ -125,7 +127,7 @@ configure() {
 
 # configure_for_tests [CMAKE_OPTION...]: everything, for all GPUs if there is a toolkit.
 configure_for_tests() {
-  local cuda=OFF groups=(build test)
+  local cuda=OFF groups=(build ranks test)
   if find_toolkit; then
     cuda=ON
     groups+=(emulator)

@@ -226,7 +226,7 @@ pack_files() {
 
 pack() {
   local suffix=$1 targets=(amaxis-command amaxis-tests) size
-  local case_folders=(../shared/cases/{fp8,attention,paged,gated_delta})
+  local case_folders=(../shared/cases/{fp8,recipes,attention,paged,gated_delta})
   [[ -z $suffix ]] || targets=(amaxis-emulated amaxis-tests-emulated)
   # shellcheck source=scripts/common.sh
   source "$here/common.sh"

@@ -18,7 +18,7 @@ configure_for_this_machine() {
   configure -DAMAXIS_TESTS=OFF "${options[@]}"
 }
 
-need build
+need build ranks
 # What test.sh has built serves as it is; other settings would only compile it again.
 has_test_configuration || configure_for_this_machine
 [[ -x $build/bin/amaxis ]] || say "building $build/bin/amaxis, which takes a few minutes once"

@@ -21,6 +21,7 @@ target_link_libraries(amaxis_trainer PRIVATE fmt::fmt)
 
 file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM tool_sources ${trainer_sources})
+list(FILTER tool_sources EXCLUDE REGEX "/(mpi_job|nccl_ranks)\\.cpp$")
 amaxis_add_objects(amaxis_tool_objects ${tool_sources})
 target_include_directories(amaxis_tool_objects PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(amaxis_tool_objects PRIVATE AMAXIS_VERSION="${PROJECT_VERSION}")
@@ -29,6 +30,17 @@ target_compile_options(amaxis_tool_objects PRIVATE -O1)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(amaxis_tool_objects PRIVATE
   CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json amaxis_reference)
+
+set_source_files_properties(train/job/job.cpp train/job/mpi_job.cpp PROPERTIES COMPILE_DEFINITIONS
+  "AMAXIS_TOOLS_MPI=$<BOOL:${AMAXIS_WITH_MPI}>;AMAXIS_TOOLS_NCCL=$<BOOL:${AMAXIS_WITH_NCCL}>")
+if(AMAXIS_WITH_MPI)
+  target_sources(amaxis_tool_objects PRIVATE train/job/mpi_job.cpp)
+  target_link_libraries(amaxis_tool_objects PRIVATE MPI::MPI_CXX)
+endif()
+if(AMAXIS_WITH_NCCL)
+  target_sources(amaxis_tool_objects PRIVATE train/job/nccl_ranks.cpp)
+  target_link_libraries(amaxis_tool_objects PRIVATE amaxis_nccl_headers)
+endif()
 
 function(amaxis_add_command target program library)
   add_executable(${target})

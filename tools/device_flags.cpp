@@ -13,9 +13,11 @@ std::unique_ptr<Context> open_device(const DeviceFlags& flags, std::FILE* stream
   Device device = Device::cpu();
   if (flags.device == "cuda") device = Device::cuda();
   if (flags.device == "auto" && flags.cpu_target.empty()) device = Device::best();
+  if (device.is_cuda()) device = Device::cuda(flags.gpu);
 
   auto ctx = std::make_unique<Context>(
       device, ContextOptions{.threads = flags.threads, .cpu_target = flags.cpu_target});
+  if (stream == nullptr) return ctx;
   fmt::print(stream, "device: {}\n", ctx->describe());
   std::fflush(stream);
   return ctx;

@@ -12,9 +12,10 @@ struct DeviceFlags {
   std::string device = "auto";  // auto, cpu or cuda
   int threads = 0;
   std::string cpu_target;
+  int gpu = 0;
 };
 
-/// Opens the device and says on `stream` which device and kernels it is.
+/// Opens the device and says on `stream`, if there is one, which device and kernels it is.
 std::unique_ptr<Context> open_device(const DeviceFlags& flags, std::FILE* stream = stdout);
 
 /// False on the CPU and under the emulator, which is far too slow for a GPU's sizes.

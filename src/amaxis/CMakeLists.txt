@@ -19,6 +19,15 @@ target_include_directories(amaxis_host_objects SYSTEM PRIVATE ${AMAXIS_XXHASH_IN
 target_link_libraries(amaxis_host_objects PRIVATE
   fmt::fmt hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${AMAXIS_XXHASH_LIBRARY})
 
+if(AMAXIS_WITH_MPI)
+  target_sources(amaxis_host_objects PRIVATE optim_hooks/transports/mpi.cpp)
+  target_link_libraries(amaxis_host_objects PRIVATE MPI::MPI_CXX)
+endif()
+if(AMAXIS_WITH_NCCL)
+  target_sources(amaxis_host_objects PRIVATE optim_hooks/transports/nccl.cpp)
+  target_link_libraries(amaxis_host_objects PRIVATE amaxis_nccl_headers)
+endif()
+
 # CPU kernels are compiled for SSE4, AVX2 and AVX-512, and chosen at run time. Other
 # architectures get their baseline vectors.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

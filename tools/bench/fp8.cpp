@@ -77,7 +77,8 @@ void time_scaled_mm(Bench& bench) {
   });
 }
 
-// One step under delayed scaling: the casts of x, dy and the weight, and all three products.
+// One step: the casts of x, dy and the weight, and all three products.
+template <Scaling kScaling>
 void time_linear(Bench& bench) {
   Context& ctx = bench.ctx();
   const Tensor weight = random_matrix(bench, "out", "in");
@@ -86,7 +87,7 @@ void time_linear(Bench& bench) {
   const Tensor y(ctx, DType::bf16, dy.shape());
   const Tensor dx(ctx, DType::bf16, x.shape());
   const Tensor dweight(ctx, DType::bf16, weight.shape());
-  Linear layer(ctx, Recipe({.scaling = Scaling::delayed}), "linear", weight);
+  Linear layer(ctx, Recipe({.scaling = kScaling}), "linear", weight);
   StepHooks hooks(ctx, {&layer});
   bench.measure({.flops = 6 * bench.size("tokens") * weight.elements()}, [&] {
     layer.backward(ctx, layer.forward(ctx, x, y), dy, {.input = dx, .weight = dweight});
@@ -110,7 +111,10 @@ std::vector<Benchmark> fp8_benchmarks() {
       {"quantize_delayed", time_quantize_delayed<Layouts::plain>, cast},
       {"quantize_delayed_transposed", time_quantize_delayed<Layouts::both>, cast, kGpuOnly},
       {"scaled_mm", time_scaled_mm, product},
-      {"linear", time_linear, layer},
+      {"linear", time_linear<Scaling::delayed>, layer},
+      {"linear_current", time_linear<Scaling::current>, layer},
+      {"linear_rowwise", time_linear<Scaling::rowwise>, layer},
+      {"linear_block", time_linear<Scaling::block>, layer},
   };
 }
 

@@ -124,7 +124,8 @@ void add_case(Generator& generator, const Spec& spec) {
 
 void generate(Generator& generator) {
   for (const char* recipe :
-       {R"({"scaling": "none"})", R"({"scaling": "current"})", R"({"scaling": "delayed"})"}) {
+       {R"({"scaling": "none"})", R"({"scaling": "current"})", R"({"scaling": "delayed"})",
+        R"({"scaling": "rowwise"})", R"({"scaling": "block"})"}) {
     for (const DType dtype : kFloatTypes) {
       add_case(generator, {.recipe = recipe, .dtype = dtype});
       add_case(generator, {.recipe = recipe,
@@ -150,6 +151,16 @@ void generate(Generator& generator) {
            R"({"scaling": "delayed", "formats": {"input": "e5m2", "grad": "e4m3"}})",
        }) {
     add_case(generator, {.recipe = recipe});
+  }
+  // Several blocks on every axis, the last ones partial.
+  for (const char* recipe : {
+           R"({"scaling": "rowwise", "power_of_two_scale": true, "formats": {"grad": "e4m3"}})",
+           R"({"scaling": "block", "margin": 1, "fast_accumulate": true})",
+           R"({"scaling": "block", "strategy": "carrier", "power_of_two_scale": true})",
+       }) {
+    add_case(generator, {.recipe = recipe, .tokens = 136, .in = 272, .out = 144});
+    add_case(generator,
+             {.recipe = recipe, .tokens = 131, .in = 141, .out = 259, .dtype = DType::f32});
   }
 }
 

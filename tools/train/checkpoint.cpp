@@ -57,7 +57,17 @@ void write_checkpoint(Trainer& trainer, const TrainFlags& flags, const Corpus& c
   file.save(flags.checkpoint);
 }
 
-void resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+std::string describe_run(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+  std::string text =
+      fmt::format("{} {} {}", trainer.steps_queued(), flags.stop_after, corpus.fingerprint());
+  for (const Setting& setting : settings_of(trainer, flags, corpus)) {
+    text += "\n" + setting.value;
+  }
+  return text;
+}
+
+std::vector<std::string> resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+  std::vector<std::string> differences;
   const TensorFile file = TensorFile::load(flags.resume);
   if (const std::string& version = metadata_at(file, kVersionKey); version != kVersion) {
     throw Error(fmt::format("--resume: {} has format version {}, and this release reads only {}",
@@ -69,9 +79,10 @@ void resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
     const std::string difference = fmt::format("--{} is {}, but {} was saved with {}", setting.flag,
                                                setting.value, flags.resume, printable(saved));
     if (setting.must_match) throw Error(difference);
-    fmt::print(stderr, "amaxis: note: {}\n", difference);
+    differences.push_back(difference);
   }
   trainer.load(file);
+  return differences;
 }
 
 }  // namespace amaxis::tools

@@ -7,15 +7,30 @@
 #include <cmath>
 #include <cstring>
 #include <filesystem>
+#include <nlohmann/json.hpp>
 
 #include "amaxis/core/error.h"
 
 namespace amaxis::tools {
 namespace {
 
-// The shortest text that reads back as the same double. JSON has no NaN.
-std::string json_number(double value) {
+// The shortest text that reads back as the same value. JSON has no NaN.
+std::string json_number(std::floating_point auto value) {
   return std::isfinite(value) ? fmt::format("{}", value) : "null";
+}
+
+std::string health_json(const HealthReport& report) {
+  std::string list;
+  for (const RoleHealth& role : report.roles) {
+    list += fmt::format(
+        R"({}{{"layer": {}, "role": "{}", "amax": {}, "scale": {}, "limit": {}, "saturated": {}, )"
+        R"("flushed": {}, "error": {}, "nans": {}, "infinities": {}}})",
+        list.empty() ? "" : ", ", nlohmann::json(role.layer).dump(), to_string(role.role),
+        json_number(role.amax), json_number(role.scale), json_number(role.limit),
+        json_number(role.saturated_share()), json_number(role.flushed_share()),
+        json_number(role.error), role.nans, role.infinities);
+  }
+  return "[" + list + "]";
 }
 
 // The length of the whole lines at the start that are steps up to `last_step`.
@@ -42,8 +57,9 @@ Error write_error(const std::string& path) {
 
 }  // namespace
 
-RunLog::RunLog(std::string path, std::int64_t steps_done)
-    : path_(path == "-" ? "/dev/stdout" : std::move(path)) {
+RunLog::RunLog(std::string path, std::int64_t steps_done, const Recipe& recipe)
+    : path_(path == "-" ? "/dev/stdout" : std::move(path)),
+      recipe_(nlohmann::ordered_json::parse(recipe.to_json()).dump()) {
   if (path_.empty()) return;
   file_.open(path_, std::ios::app);
   if (!file_) throw write_error(path_);
@@ -53,9 +69,12 @@ RunLog::RunLog(std::string path, std::int64_t steps_done)
 }
 
 void RunLog::add_step(const StepResult& result, double tokens_per_second) {
+  std::string extras = result.skipped ? R"(, "skipped": true)" : "";
+  // The recipe goes with the figures, as a resume may change it.
+  if (result.health)
+    extras += fmt::format(R"(, "recipe": {}, "health": {})", recipe_, health_json(*result.health));
   add_line(fmt::format(R"({{"step": {}, "loss": {}, "tokens_per_second": {}{}}})", result.step,
-                       json_number(result.loss), json_number(tokens_per_second),
-                       result.skipped ? R"(, "skipped": true)" : ""));
+                       json_number(double{result.loss}), json_number(tokens_per_second), extras));
 }
 
 void RunLog::add_validation_loss(double loss) {

@@ -11,7 +11,7 @@ namespace amaxis::tools {
 class RunLog {
  public:
   /// A resumed run keeps the file's lines up to `steps_done`, so that it reads as one run.
-  RunLog(std::string path, std::int64_t steps_done);
+  RunLog(std::string path, std::int64_t steps_done, const Recipe& recipe);
 
   void add_step(const StepResult& result, double tokens_per_second);
   void add_validation_loss(double loss);
@@ -20,6 +20,7 @@ class RunLog {
   void add_line(const std::string& line);
 
   std::string path_;
+  std::string recipe_;  // on one line
   std::ofstream file_;
 };
 

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <csignal>
@@ -9,6 +9,7 @@
 #include "train/checkpoint.h"
 #include "train/evaluate.h"
 #include "train/generate.h"
+#include "train/job/job.h"
 #include "train/output_paths.h"
 #include "train/progress.h"
 
@@ -46,29 +47,60 @@ std::int64_t last_step_of(const TrainFlags& flags, std::int64_t steps_done) {
   return last_step;
 }
 
-void train_until(std::int64_t last_step, Trainer& trainer, const TrainFlags& flags,
-                 const Corpus& corpus, RunLog& log) {
+// Only the leader writes files and shows progress. Returns the signal that stopped any rank, or 0.
+int train_until(std::int64_t last_step, Trainer& trainer, const TrainFlags& flags,
+                const Corpus& corpus, RunLog& log, Job& job) {
   const StopRequests stop_requests;
+  const bool leads = job.ranks().leads();
+  const bool saves = leads && !flags.checkpoint.empty();
   Progress progress(flags, log);
+  const auto show = [&](const std::optional<StepResult>& result) {
+    if (result && leads) progress.add(*result);
+    return result.has_value();
+  };
   // The log comes first, so that it never lacks a step that the checkpoint has.
   const auto catch_up_and_save = [&] {
-    while (const auto result = trainer.next_result()) {
-      progress.add(*result);
+    while (show(trainer.next_result())) {
     }
-    if (!flags.checkpoint.empty()) write_checkpoint(trainer, flags, corpus);
+    if (saves) write_checkpoint(trainer, flags, corpus);
     progress.restart_clock();
   };
-  while (trainer.steps_queued() < last_step && received_signal == 0) {
-    if (const auto result = trainer.step()) progress.add(*result);
+  while (trainer.steps_queued() < last_step && job.largest(received_signal) == 0) {
+    show(trainer.step());
     const std::int64_t step = trainer.steps_queued();
     const bool due = flags.checkpoint_every > 0 && step % flags.checkpoint_every == 0;
     if (due && step < last_step) catch_up_and_save();
   }
   catch_up_and_save();
   progress.finish();
-  if (!flags.checkpoint.empty()) {
-    fmt::print("saved step {} to {}\n", trainer.steps_queued(), flags.checkpoint);
+  if (saves) fmt::print("saved step {} to {}\n", trainer.steps_queued(), flags.checkpoint);
+  return static_cast<int>(job.largest(received_signal));
+}
+
+// The leader's checkpoint stands for all ranks, so a difference must not pass unseen.
+void check_scales_agree(Context& ctx, Model& model, Job& job) {
+  if (job.ranks().count == 1) return;
+  std::string states;
+  for (const Linear* linear : model.linears()) {
+    const ScalingSnapshot state = linear->scaling().read(ctx);
+    states += fmt::format("{} {}\n", fmt::join(state.scales, " "), fmt::join(state.history, " "));
   }
+  if (!job.all_have(states)) throw Error("the ranks' scaling states have come apart");
+  if (job.ranks().leads()) fmt::print("scales: identical on all {} ranks\n", job.ranks().count);
+}
+
+void print_preamble(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus,
+                    const std::vector<std::string>& notes) {
+  for (const std::string& note : notes) {
+    fmt::print(stderr, "amaxis: note: {}\n", note);
+  }
+  for (const std::string& pattern : trainer.hooks().unmatched_overrides()) {
+    fmt::print(stderr, "amaxis: warning: {}: the override for '{}' matches no layer\n",
+               flags.recipe, printable(pattern));
+  }
+  fmt::print("model: {} parameters; recipe: {}; data: {} bytes to train on\n",
+             trainer.parameters().count(), flags.recipe.empty() ? "delayed scaling" : flags.recipe,
+             corpus.training().size());
 }
 
 void print_sample(Context& ctx, Model& model, const TrainFlags& flags, const Corpus& corpus) {
@@ -81,38 +113,50 @@ void print_sample(Context& ctx, Model& model, const TrainFlags& flags, const Cor
   }
 }
 
-}  // namespace
-
-int run_train(const TrainFlags& flags) {
-  const std::unique_ptr<Context> ctx = open_device(flags.device);
-  validate(*ctx, flags);
-  check_output_paths(flags);
+int train(const TrainFlags& flags, Job& job) {
+  const std::unique_ptr<Context> ctx = job.open(flags.device);
+  const Ranks& ranks = job.ranks();
+  validate(*ctx, flags, ranks);
+  if (ranks.leads()) check_output_paths(flags);
   const Recipe recipe = flags.recipe.empty() ? default_recipe() : Recipe::load(flags.recipe);
   const Corpus corpus(flags.data, flags.length);
-  Trainer trainer(*ctx, flags, recipe, corpus);
-  if (!flags.resume.empty()) resume(trainer, flags, corpus);
+  Trainer trainer(*ctx, flags, recipe, corpus, ranks);
+  const auto notes =
+      flags.resume.empty() ? std::vector<std::string>() : resume(trainer, flags, corpus);
   const std::int64_t last_step = last_step_of(flags, trainer.steps_queued());
-  RunLog log(flags.log, trainer.steps_queued());
-
-  for (const std::string& pattern : trainer.hooks().unmatched_overrides()) {
-    fmt::print(stderr, "amaxis: warning: {}: the override for '{}' matches no layer\n",
-               flags.recipe, printable(pattern));
+  if (ranks.count > 1 && !job.all_have(describe_run(trainer, flags, corpus))) {
+    throw Error("the ranks differ in their flags, or in what their --data or --resume files hold");
   }
-  fmt::print("model: {} parameters; recipe: {}; data: {} bytes to train on\n",
-             trainer.parameters().count(), flags.recipe.empty() ? "delayed scaling" : flags.recipe,
-             corpus.training().size());
-  train_until(last_step, trainer, flags, corpus, log);
-  if (received_signal != 0) {
-    fmt::print("interrupted after step {}\n", trainer.steps_queued());
-    return 128 + received_signal;
-  }
+  RunLog log(ranks.leads() ? flags.log : "", trainer.steps_queued(), recipe);
+  if (ranks.leads()) print_preamble(trainer, flags, corpus, notes);
 
-  const double loss = validation_loss(*ctx, trainer.model(), flags, corpus.validation());
+  if (const int signal = train_until(last_step, trainer, flags, corpus, log, job)) {
+    if (ranks.leads()) fmt::print("interrupted after step {}\n", trainer.steps_queued());
+    return 128 + signal;
+  }
+  check_scales_agree(*ctx, trainer.model(), job);
+  const double loss = validation_loss(*ctx, trainer.model(), flags, corpus.validation(), job);
+  if (!ranks.leads()) return 0;
   log.add_validation_loss(loss);
   if (!std::isfinite(loss)) throw Error("the validation loss is not finite; try a lower --lr");
   fmt::print("validation loss: {:.4f} nats per byte\n", loss);
   if (flags.sample > 0) print_sample(*ctx, trainer.model(), flags, corpus);
   return 0;
+}
+
+}  // namespace
+
+int run_train(const TrainFlags& flags) {
+  const std::unique_ptr<Job> job = start_job();
+  try {
+    const int status = train(flags, *job);
+    std::fflush(stdout);  // the launcher may end this rank as soon as another has exited
+    job->finish();
+    return status;
+  } catch (const Error& error) {
+    if (job->ranks().count == 1) throw;
+    throw Error(fmt::format("rank {}: {}", job->ranks().rank, error.what()));
+  }
 }
 
 }  // namespace amaxis::tools

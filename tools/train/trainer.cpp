@@ -22,10 +22,10 @@ float learning_rate_at(std::int64_t step, const TrainFlags& flags) {
 }
 
 // In doubles, so that no flags overflow it.
-double estimated_bytes(const TrainFlags& flags, bool on_host) {
+double estimated_bytes(const TrainFlags& flags, const Ranks& ranks, bool on_host) {
   const auto width = static_cast<double>(flags.model.width);
   const auto blocks = static_cast<double>(flags.model.blocks.size());
-  const double step_tokens = static_cast<double>(flags.batch) * flags.length;
+  const double step_tokens = static_cast<double>(flags.batch) / ranks.count * flags.length;
   const double weights = blocks * 14 * width * width + 2 * kVocabulary * width;
   const bool checkpoints = !flags.checkpoint.empty() || !flags.resume.empty();
   // Master, gradient, two moments and the cast copy; a checkpoint holds three of them again.
@@ -47,7 +47,7 @@ Recipe default_recipe() {
       R"({"scaling": "delayed", "overrides": [{"layers": "head", "scaling": "none"}]})");
 }
 
-void validate(const Context& ctx, const TrainFlags& flags) {
+void validate(const Context& ctx, const TrainFlags& flags, const Ranks& ranks) {
   validate(flags.model);
   if (!(flags.learning_rate >= 0 && flags.learning_rate <= 1e6)) {
     throw Error(fmt::format("--lr: expected a number from 0 to 1e6, got {}", flags.learning_rate));
@@ -56,7 +56,12 @@ void validate(const Context& ctx, const TrainFlags& flags) {
     throw Error(fmt::format("--accumulate: expected a divisor of --batch {}, got {}", flags.batch,
                             flags.accumulate));
   }
-  const double needed = estimated_bytes(flags, !ctx.device().is_cuda());
+  if (flags.batch % (flags.accumulate * ranks.count) != 0) {
+    throw Error(
+        fmt::format("--batch: expected a multiple of {} ranks times --accumulate {}, got {}",
+                    ranks.count, flags.accumulate, flags.batch));
+  }
+  const double needed = estimated_bytes(flags, ranks, !ctx.device().is_cuda());
   const auto available = static_cast<double>(ctx.available_memory());
   if (needed > available) {
     throw Error(
@@ -68,17 +73,22 @@ void validate(const Context& ctx, const TrainFlags& flags) {
   }
 }
 
-Trainer::Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus)
+Trainer::Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus,
+                 const Ranks& ranks)
     : ctx_(ctx),
       flags_(flags),
       corpus_(corpus),
+      ranks_(ranks),
       parameters_(flags.seed),
       model_(Builder{ctx, recipe, flags.model, parameters_}),
-      hooks_(ctx, {&model_}),
+      hooks_(ctx, {&model_}, {.amax_groups = {ranks.group}}),
       optimizer_(ctx, parameters_.list(), {.beta1 = 0.9f, .beta2 = 0.95f, .weight_decay = 0.1f}),
-      plan_(SequencePlan::uniform(ctx, flags.batch / flags.accumulate, flags.length)),
-      batch_(ctx, DType::i32, {2, flags.batch, flags.length}),
-      loss_(ctx, DType::f32, {1}) {
+      plan_(SequencePlan::uniform(ctx, flags.batch / ranks.count / flags.accumulate, flags.length)),
+      batch_(ctx, DType::i32, {2, flags.batch / ranks.count, flags.length}),
+      loss_(ctx, DType::f32, {1}),
+      summed_over_ranks_(optimizer_.gradients().begin(), optimizer_.gradients().end()) {
+  summed_over_ranks_.push_back(loss_);
+  hooks_.measure_health(ctx, flags.health_every);
   const int steps_in_flight = ctx.device().is_cuda() ? 3 : 1;
   for (int i = 0; i < steps_in_flight; ++i) {
     slots_.push_back({.batch = Transfer(ctx, DType::i32, batch_.shape()),
@@ -104,12 +114,15 @@ void Trainer::accumulate_gradients() {
 
 std::optional<StepResult> Trainer::step() {
   Slot& slot = slot_of(++steps_);
-  corpus_.sample(flags_.seed, sequences_drawn_, slot.batch.host());
+  corpus_.sample(flags_.seed, sequences_drawn_ + ranks_.rank * batch_.size(1), slot.batch.host());
   sequences_drawn_ += flags_.batch;
   slot.batch.upload(ctx_, batch_);
 
   accumulate_gradients();
-  const StepCheck check = hooks_.before_step(ctx_, optimizer_.gradients(), {.clip = 1.0f});
+  ranks_.group.all_reduce(ctx_, summed_over_ranks_, Reduction::sum);
+  const std::span<const TensorView> gradients = optimizer_.gradients();
+  const StepCheck check = hooks_.before_step(
+      ctx_, gradients, {.clip = 1.0f, .group = ranks_.group, .replicated = gradients});
   optimizer_.set_learning_rate(learning_rate_at(steps_, flags_));
   optimizer_.step(ctx_, check);
   hooks_.after_step(ctx_);
@@ -122,9 +135,11 @@ std::optional<StepResult> Trainer::step() {
 std::optional<StepResult> Trainer::next_result() {
   if (steps_read_ == steps_) return std::nullopt;
   Slot& slot = slot_of(++steps_read_);
+  const bool measured = flags_.health_every > 0 && steps_read_ % flags_.health_every == 0;
   return StepResult{.step = steps_read_,
                     .loss = *slot.loss.host().data<float>(),
-                    .skipped = slot.check.host().data<float>()[2] != 0.0f};
+                    .skipped = slot.check.host().data<float>()[2] != 0.0f,
+                    .health = measured ? hooks_.wait_for_health() : std::nullopt};
 }
 
 void Trainer::save(TensorFile& file) {

@@ -5,6 +5,7 @@
 #include "amaxis/optim_hooks/step_hooks.h"
 #include "train/corpus.h"
 #include "train/model/model.h"
+#include "train/ranks.h"
 
 namespace amaxis::tools {
 
@@ -12,19 +13,21 @@ struct StepResult {
   std::int64_t step;
   float loss;
   bool skipped;  // its gradients were not finite
+  std::optional<HealthReport> health{};
 };
 
 /// Delayed scaling, with the head out of FP8.
 Recipe default_recipe();
 
 /// Refuses flags that do not go together, or that need more memory than the device has.
-void validate(const Context& ctx, const TrainFlags& flags);
+void validate(const Context& ctx, const TrainFlags& flags, const Ranks& ranks = {});
 
 /// A model, its optimizer, and the place in the schedule and the data.
 class Trainer {
  public:
-  /// Borrows the context, the flags and the corpus.
-  Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus);
+  /// Borrows the context, the flags and the corpus. Each rank takes its share of every batch.
+  Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus,
+          const Ranks& ranks = {});
 
   /// Queues one optimizer step, and returns the oldest unread result if it is due. On a GPU results
   /// trail by two steps, so that reading them never leaves the device idle.
@@ -44,7 +47,7 @@ class Trainer {
  private:
   // A step's traffic with the host.
   struct Slot {
-    Transfer batch;  // i32 [2, batch, length]
+    Transfer batch;  // i32 [2, this rank's sequences, length]
     Transfer loss;
     Transfer check;
   };
@@ -55,6 +58,7 @@ class Trainer {
   Context& ctx_;
   const TrainFlags& flags_;
   const Corpus& corpus_;
+  const Ranks ranks_;
   Parameters parameters_;
   Model model_;
   StepHooks hooks_;
@@ -62,6 +66,7 @@ class Trainer {
   SequencePlan plan_;  // of one microbatch
   Tensor batch_;
   Tensor loss_;
+  std::vector<TensorView> summed_over_ranks_;  // the gradients and the loss
   std::vector<Slot> slots_;
   std::int64_t steps_ = 0;
   std::int64_t steps_read_ = 0;

@@ -7,6 +7,13 @@
 #include "amaxis/fp8/internal/launch.h"
 
 namespace amaxis {
+namespace {
+
+AdvanceJob job_of(const TensorView& records, const TensorView& observations) {
+  return {records.data<ScalingState::Record*>(), records.size(0), observations.data<Observation>()};
+}
+
+}  // namespace
 
 ScalingGroup::ScalingGroup(Context& ctx, const std::vector<ScalingState*>& states) {
   const Check check(ctx, "ScalingGroup");
@@ -27,11 +34,25 @@ ScalingGroup::ScalingGroup(Context& ctx, const std::vector<ScalingState*>& state
   copy(ctx, TensorView(table, DType::i64, Device::cpu(), records_.shape()), records_);
 }
 
-void delayed_advance(Context& ctx, const ScalingGroup& group) {
+Tensor pending_observations(Context& ctx, const ScalingGroup& group) {
   const Tensor& records = group.records_;
-  Check(ctx, "delayed_advance").input("group", records);
-  if (records.elements() == 0) return;
-  AMAXIS_DISPATCH(ctx, advance, AdvanceJob{records.data<ScalingState::Record*>(), records.size(0)});
+  Check(ctx, "pending_observations").input("group", records);
+  Tensor observations(ctx, DType::f32, {records.size(0), 3, 3});
+  if (records.elements() > 0) AMAXIS_DISPATCH(ctx, gather_pending, job_of(records, observations));
+  return observations;
+}
+
+void delayed_advance(Context& ctx, const ScalingGroup& group, const TensorView& observations) {
+  const Tensor& records = group.records_;
+  const Check check(ctx, "delayed_advance");
+  check.input("group", records);
+  if (observations) {
+    check.input("observations", observations)
+        .dtype(DType::f32)
+        .shape({records.size(0), 3, 3})
+        .contiguous();
+  }
+  if (records.elements() > 0) AMAXIS_DISPATCH(ctx, advance, job_of(records, observations));
 }
 
 }  // namespace amaxis

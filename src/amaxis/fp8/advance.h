@@ -13,13 +13,20 @@ class ScalingGroup {
   ScalingGroup(Context& ctx, const std::vector<ScalingState*>& states);
 
  private:
-  friend void delayed_advance(Context& ctx, const ScalingGroup& group);
+  friend Tensor pending_observations(Context& ctx, const ScalingGroup& group);
+  friend void delayed_advance(Context& ctx, const ScalingGroup& group,
+                              const TensorView& observations);
 
   Tensor records_;  // one device pointer per state
 };
 
+/// A copy of the states' pending observations: FP32 [states, 3 roles, 3], each (amax, invalid,
+/// seen). Those of several ranks merge by elementwise max.
+Tensor pending_observations(Context& ctx, const ScalingGroup& group);
+
 /// Ends an optimizer step for all of the group's states, in one launch: counts the step, moves each
 /// pending observation into its history, and sets the scales that are due. See docs/fp8.md.
-void delayed_advance(Context& ctx, const ScalingGroup& group);
+/// `observations`, if given, take the place of the states' own.
+void delayed_advance(Context& ctx, const ScalingGroup& group, const TensorView& observations = {});
 
 }  // namespace amaxis

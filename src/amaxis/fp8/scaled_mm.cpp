@@ -2,6 +2,7 @@
 
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/fp8/internal/launch.h"
+#include "amaxis/fp8/internal/scale_arguments.h"
 
 namespace amaxis {
 namespace {
@@ -11,16 +12,6 @@ MatmulOperand operand_of(const Check& check, std::string_view name, const Tensor
   const bool k_major = codes.stride(1) == 1 || codes.size(1) == 1;
   const TensorView stored = k_major ? codes : codes.transpose(0, 1);
   return {.stored = check.input(name, stored).rows(), .k_major = k_major};
-}
-
-void set_scale(const Check::Argument& argument, const TensorView& scale, const Shape& vector_shape,
-               MatmulOperand& operand) {
-  argument.dtype(DType::f32).contiguous();
-  operand.scale = scale.data<float>();
-  operand.scale_per_outer = scale.elements() != 1;
-  if (operand.scale_per_outer && scale.shape() != vector_shape) {
-    argument.refuse("one value or shape " + to_string(vector_shape), to_string(scale.shape()));
-  }
 }
 
 }  // namespace
@@ -71,8 +62,9 @@ void scaled_mm(Context& ctx, const ScaledOperand& a, const ScaledOperand& b, con
                 .c = check.output("c", c.tensor).floating().shape({m, n}).rows(),
                 .accumulate = c.accumulates,
                 .fast_accumulate = options.fast_accumulate};
-  set_scale(check.input("a.scale", a.scale), a.scale, {m, 1}, job.a);
-  set_scale(check.input("b.scale", b.scale), b.scale, {1, n}, job.b);
+  job.a.scales = scales_by_shape(check.input("a.scale", a.scale), a.scale, {m, k});
+  job.b.scales =
+      scales_by_shape(check.input("b.scale", b.scale), b.scale, {n, k}, /*flipped=*/true);
   if (options.bias) job.bias = check.input("bias", options.bias).floating().shape({n}).rows();
   check.apart("c", c.tensor, "a.codes", a.codes);
   check.apart("c", c.tensor, "b.codes", b.codes);

@@ -8,7 +8,9 @@ namespace amaxis {
 
 struct ScaledOperand {
   TensorView codes{};  ///< e4m3 or e5m2, two axes, as stored; one of them is contiguous
-  TensorView scale{};  ///< FP32: one value, or [m, 1] for `a` and [1, n] for `b`
+  /// FP32. For `a`: one value, [m, 1], [m, ⌈k/128⌉] or [⌈m/128⌉, ⌈k/128⌉]. For `b`: one value,
+  /// [1, n], [⌈k/128⌉, n] or [⌈k/128⌉, ⌈n/128⌉]. Those along k may have any strides.
+  TensorView scale{};
   bool transpose = false;
 };
 

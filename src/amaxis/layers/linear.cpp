@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/fp8/internal/launch.h"
 #include "amaxis/layers/internal/linear_products.h"
 #include "amaxis/layers/internal/row_sums.h"
 
@@ -105,6 +106,7 @@ Linear::Saved Linear::forward(Context& ctx, const TensorView& x, const Output& y
   saved.x_ = std::move(cast.values);
   saved.x_transposed_ = std::move(cast.transposed);
   saved.x_scale_ = std::move(cast.scale);
+  saved.x_transposed_scale_ = std::move(cast.transposed_scale);
   saved.x_shape_ = x.shape();
   saved.x_dtype_ = x.dtype();
   saved.layer_version_ = impl_->version;
@@ -139,7 +141,8 @@ void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
   check.apart("gradients.bias", gradients.bias.tensor, "gradients.input", gradients.input.tensor);
   check.apart("gradients.bias", gradients.bias.tensor, "gradients.weight", gradients.weight.tensor);
 
-  const Operand x(saved.x_, saved.x_transposed_, saved.x_scale_);
+  const Operand x({saved.x_, saved.x_transposed_, saved.x_scale_, saved.x_transposed_scale_},
+                  scale_per(scaling().recipe(), Role::input));
   impl_->products.backward(ctx, x, saved.x_dtype_, grad, dx, dw);
   if (db) sum_rows(ctx, grad, *db);
 }
@@ -198,6 +201,10 @@ const TensorView& Linear::bias() const {
 
 const Recipe& Linear::recipe() const {
   return impl_->recipe;
+}
+
+HealthProbe& Linear::health_probe() {
+  return impl_->products.health;
 }
 
 ScalingState& Linear::scaling() {

@@ -10,6 +10,8 @@
 
 namespace amaxis {
 
+class HealthProbe;
+
 /// `y = x Wᵀ + b`, with all three products on FP8 operands. It borrows the master weights, and owns
 /// its scaling state and a copy of W that is cast once per optimizer step.
 class Linear final : public Layer {
@@ -25,6 +27,7 @@ class Linear final : public Layer {
     Tensor x_;  // FP8 codes, or a plain copy under `scaling: none`
     Tensor x_transposed_;
     Tensor x_scale_;
+    Tensor x_transposed_scale_;
     Shape x_shape_;
     DType x_dtype_ = DType::f32;
     std::shared_ptr<const std::int64_t> layer_version_;  // the layer's live counter
@@ -82,6 +85,9 @@ class Linear final : public Layer {
   const ScalingState& scaling() const;
 
   std::vector<Linear*> linears() override { return {this}; }
+
+  /// For the library's own hooks; not part of the API.
+  HealthProbe& health_probe();
 
  private:
   struct Impl;

@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <ranges>
 
 #include "amaxis/core/copy.h"
 #include "amaxis/core/internal/check.h"
@@ -37,6 +39,12 @@ void check_apart(const Check& check, std::span<const TensorView> gradients, std:
   }
 }
 
+bool is_among(std::span<const TensorView> tensors, const TensorView& tensor) {
+  return std::ranges::any_of(tensors, [&](const TensorView& other) {
+    return other.data() == tensor.data() && other.bytes() == tensor.bytes();
+  });
+}
+
 void check_arguments(const Check& check, std::span<const TensorView> gradients,
                      const StepCheckOptions& options) {
   if (std::isnan(options.clip) || options.clip < 0) {
@@ -48,10 +56,14 @@ void check_arguments(const Check& check, std::span<const TensorView> gradients,
     check.output(GradientName(i), gradients[i]);
     check_apart(check, gradients, i);
   }
+  for (const TensorView& gradient : options.replicated) {
+    if (is_among(gradients, gradient)) continue;
+    check.refuse("replicated", "some of the gradients", "a tensor that is not among them");
+  }
 }
 
 template <typename Body>
-void for_each_batch(std::span<const TensorView> gradients, const Body& body) {
+void for_each_batch(std::ranges::range auto&& gradients, const Body& body) {
   GradientBatch batch{};
   for (const TensorView& gradient : gradients) {
     if (gradient.elements() == 0) continue;
@@ -80,12 +92,32 @@ StepCheck::StepCheck(Context& ctx, std::span<const TensorView> gradients,
   const Tensor sums(ctx, DType::u8, {chunks, sizeof(double)});
 
   auto* next_sum = sums.data<double>();
-  for_each_batch(gradients, [&](const GradientBatch& batch) {
-    AMAXIS_DISPATCH(ctx, sum_squares, batch, next_sum);
-    next_sum += batch.chunks;
-  });
-  const DecideJob job{sums.data<double>(), chunks, options.clip, values_.data<Verdict>(),
-                      to_apply.data<Verdict>()};
+  const auto sum_squares_of = [&](bool replicated) {
+    const auto chosen = [&](const TensorView& gradient) {
+      return (options.group && is_among(options.replicated, gradient)) == replicated;
+    };
+    for_each_batch(gradients | std::views::filter(chosen), [&](const GradientBatch& batch) {
+      AMAXIS_DISPATCH(ctx, sum_squares, batch, next_sum);
+      next_sum += batch.chunks;
+    });
+    return next_sum - sums.data<double>();
+  };
+  const std::int64_t own_chunks = sum_squares_of(/*replicated=*/false);
+  sum_squares_of(/*replicated=*/true);
+
+  const Tensor of_ranks =
+      options.group ? Tensor(ctx, DType::f32, {sizeof(RankSums) / sizeof(float)}) : Tensor();
+  const DecideJob job{sums.data<double>(),
+                      chunks,
+                      options.clip,
+                      values_.data<Verdict>(),
+                      to_apply.data<Verdict>(),
+                      of_ranks.data<RankSums>(),
+                      own_chunks};
+  if (options.group) {
+    AMAXIS_DISPATCH(ctx, share_sums, job);
+    options.group.all_reduce(ctx, of_ranks, Reduction::sum);
+  }
   AMAXIS_DISPATCH(ctx, decide_step, job);
   if (!options.apply) return;
   for_each_batch(gradients, [&](const GradientBatch& batch) {

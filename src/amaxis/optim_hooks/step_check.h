@@ -3,6 +3,7 @@
 #include <span>
 
 #include "amaxis/core/tensor.h"
+#include "amaxis/optim_hooks/rank_group.h"
 
 namespace amaxis {
 
@@ -12,6 +13,11 @@ struct StepCheckOptions {
   /// Clips the gradients in place, or clears them if the step is skipped, for an optimizer that
   /// does not read the check. The factor left to apply is then 1.
   bool apply = false;
+  /// Ranks that hold parts of one model. All call together, and get the norm of the whole and one
+  /// decision, in one collective.
+  RankGroup group{};
+  /// Those of the gradients that are the same on every rank of the group, and so count once.
+  std::span<const TensorView> replicated{};
 };
 
 /// The verdict on one step's gradients. It is decided on the device and stays there.

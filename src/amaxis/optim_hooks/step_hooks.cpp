@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 #include <set>
 
+#include "amaxis/core/error.h"
 #include "amaxis/core/internal/check.h"
 #include "amaxis/fp8/advance.h"
+#include "amaxis/optim_hooks/internal/health_monitor.h"
+#include "amaxis/optim_hooks/internal/rank_agreement.h"
 
 namespace amaxis {
 namespace {
@@ -36,12 +38,12 @@ struct StepHooks::Impl {
     const auto in_place = [&](const Linear* linear, const ScalingState::Record* record) {
       return linear->scaling().device() == ctx.device() && linear->scaling().record() == record;
     };
-    return group && std::equal(linears.begin(), linears.end(), records.begin(), in_place);
+    return group && std::equal(by_name.begin(), by_name.end(), records.begin(), in_place);
   }
 
   void make_group(Context& ctx, std::string_view call) {
     std::vector<ScalingState*> states;
-    for (Linear* linear : linears) {
+    for (Linear* linear : by_name) {
       Check(ctx, call, linear->name()).input("weight", linear->weight());
       states.push_back(&linear->scaling());
     }
@@ -53,14 +55,29 @@ struct StepHooks::Impl {
   }
 
   std::vector<Linear*> linears;
+  std::vector<Linear*>
+      by_name;  // ranks may list their layers in any order, but reduce them in this
   std::vector<const ScalingState::Record*> records;
   std::optional<ScalingGroup> group;
+  std::vector<RankGroup> amax_groups;
+  std::optional<HealthMonitor> health;
 };
 
-StepHooks::StepHooks(Context& ctx, const std::vector<Layer*>& layers)
+StepHooks::StepHooks(Context& ctx, const std::vector<Layer*>& layers,
+                     const StepHooksOptions& options)
     : impl_(std::make_unique<Impl>()) {
-  impl_->linears = distinct_linears(Check(ctx, "StepHooks"), layers);
-  impl_->make_group(ctx, "StepHooks");
+  impl_->amax_groups = options.amax_groups;
+  std::erase_if(impl_->amax_groups, [](const RankGroup& group) { return !group; });
+  try {
+    impl_->linears = distinct_linears(Check(ctx, "StepHooks"), layers);
+    impl_->by_name = impl_->linears;
+    std::ranges::sort(impl_->by_name, {}, &Linear::name);
+    impl_->make_group(ctx, "StepHooks");
+  } catch (const Error&) {
+    tell_ranks_of_failure(ctx, impl_->amax_groups);
+    throw;
+  }
+  check_ranks_agree(ctx, impl_->amax_groups, impl_->linears);
 }
 
 StepHooks::StepHooks(StepHooks&&) noexcept = default;
@@ -79,10 +96,31 @@ StepCheck StepHooks::before_step(Context& ctx, std::initializer_list<TensorView>
 
 void StepHooks::after_step(Context& ctx) {
   if (!impl_->group_is_current(ctx)) impl_->make_group(ctx, "after_step");
-  delayed_advance(ctx, *impl_->group);
+  const Tensor observations =
+      impl_->amax_groups.empty() ? Tensor() : pending_observations(ctx, *impl_->group);
+  for (const RankGroup& ranks : impl_->amax_groups) {
+    ranks.all_reduce(ctx, observations, Reduction::max);
+  }
+  delayed_advance(ctx, *impl_->group, observations);
   for (Linear* linear : impl_->linears) {
     linear->refresh_weight(ctx);
   }
+  if (impl_->health) impl_->health->end_step(ctx);
+}
+
+void StepHooks::measure_health(Context& ctx, std::int64_t every) {
+  if (every < 0) Check(ctx, "measure_health").refuse("every", "0 or more", std::to_string(every));
+  if (!impl_->group_is_current(ctx)) impl_->make_group(ctx, "measure_health");
+  impl_->health.reset();
+  if (every > 0) impl_->health.emplace(ctx, impl_->linears, every);
+}
+
+std::optional<HealthReport> StepHooks::poll_health() {
+  return impl_->health ? impl_->health->take(/*wait=*/false) : std::nullopt;
+}
+
+std::optional<HealthReport> StepHooks::wait_for_health() {
+  return impl_->health ? impl_->health->take(/*wait=*/true) : std::nullopt;
 }
 
 std::vector<std::string> StepHooks::unmatched_overrides() const {
@@ -123,7 +161,9 @@ LoadReport StepHooks::load(Context& ctx, const TensorFile& file, const LoadOptio
 
 LoadReport StepHooks::load(Context& ctx, std::span<const TensorFile> files,
                            const LoadOptions& options) {
-  return load_scaling_state(ctx, impl_->linears, files, options);
+  LoadReport report = load_scaling_state(ctx, impl_->linears, files, options);
+  if (impl_->health) impl_->health->restart(ctx);
+  return report;
 }
 
 }  // namespace amaxis

@@ -3,22 +3,31 @@
 #include <filesystem>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "amaxis/layers/layer.h"
+#include "amaxis/optim_hooks/health.h"
 #include "amaxis/optim_hooks/saved_state.h"
 #include "amaxis/optim_hooks/step_check.h"
 
 namespace amaxis {
 
+struct StepHooksOptions {
+  /// `after_step` reduces the layers' observations over each of these in turn, so that their ranks
+  /// keep equal scales. See docs/ranks.md.
+  std::vector<RankGroup> amax_groups{};
+};
+
 /// What a loop calls around its optimizer step, whichever optimizer that is.
 class StepHooks {
  public:
   /// The layers are borrowed: they must outlive the hooks and stay at their addresses. Their names
-  /// must differ.
-  StepHooks(Context& ctx, const std::vector<Layer*>& layers);
+  /// must differ. All ranks of the amax groups call this together, and are all refused unless they
+  /// have the same names and recipes.
+  StepHooks(Context& ctx, const std::vector<Layer*>& layers, const StepHooksOptions& options = {});
   StepHooks(StepHooks&&) noexcept;
   StepHooks& operator=(StepHooks&&) noexcept;
   ~StepHooks();
@@ -29,9 +38,17 @@ class StepHooks {
   StepCheck before_step(Context& ctx, std::initializer_list<TensorView> gradients,
                         const StepCheckOptions& options = {});
 
-  /// Advances all layers' scaling state in one launch, then recasts their weights. Call it once per
-  /// step, skipped steps too.
+  /// Reduces the observations over ranks, advances all layers' scaling state in one launch, then
+  /// recasts their weights. Call it once per step, skipped steps too.
   void after_step(Context& ctx);
+
+  /// From now on, measures each step whose number is a multiple of `every`; 0 stops. Call it
+  /// between steps. It waits for the stream, and drops unread reports.
+  void measure_health(Context& ctx, std::int64_t every);
+  /// The oldest unread report, of the newest 8. The first gives nothing until that has reached the
+  /// host. The second waits for it, but not for later work.
+  std::optional<HealthReport> poll_health();
+  std::optional<HealthReport> wait_for_health();
 
   /// The recipes' override patterns that match none of the layers, usually by a typing mistake.
   std::vector<std::string> unmatched_overrides() const;

@@ -73,10 +73,24 @@ void set_scale(const LayerRecipe& recipe, Role role, std::span<const float> hist
   }
 }
 
-// A tensor as a product sees it.
-Matrix operand(Linear& layer, const Matrix& x, Role role, const DelayedOptions& options) {
-  if (layer.scaling.recipe.scaling == Scaling::none) return round_to(x, layer.dtype);
-  return layer.scaling.quantize(x, role, options).values();
+// A tensor as a product sees it that sums over its columns, and as one that sums over its rows.
+struct Operands {
+  Matrix along_rows;
+  Matrix along_columns;
+};
+
+Operands operands(Linear& layer, const Matrix& x, Role role, const DelayedOptions& options) {
+  const LayerRecipe& recipe = layer.scaling.recipe;
+  if (recipe.scaling == Scaling::none) return {round_to(x, layer.dtype), round_to(x, layer.dtype)};
+  const Matrix per_tensor = layer.scaling.quantize(x, role, options).values();
+  if (recipe.scaling == Scaling::current || recipe.scaling == Scaling::delayed) {
+    return {per_tensor, per_tensor};
+  }
+  ScaleOptions blocks = scale_options(recipe);
+  blocks.per = role == Role::weight ? ScalePer::tile : ScalePer::run;
+  if (recipe.scaling == Scaling::rowwise) blocks.per = ScalePer::row;
+  return {quantize_blocks(x, recipe.formats[role], blocks).values(),
+          quantize_blocks(x.transpose(), recipe.formats[role], blocks).values().transpose()};
 }
 
 }  // namespace
@@ -132,6 +146,69 @@ Quantized quantize_current(const Matrix& x, DType format, const ScaleOptions& op
   return quantize(x, format, amax > 0 ? scale_of(amax, format, options) : 1.0f);
 }
 
+BlockQuantized quantize_blocks(const Matrix& x, DType format, const ScaleOptions& options) {
+  const std::int64_t height = options.per == ScalePer::tile ? kScaleBlock : 1;
+  const std::int64_t width = options.per == ScalePer::row ? x.cols() : kScaleBlock;
+  const std::int64_t across = options.per == ScalePer::row ? 1 : (x.cols() + width - 1) / width;
+  BlockQuantized result{Codes(x.rows(), x.cols()), format,
+                        Matrix((x.rows() + height - 1) / height, across)};
+  for (Eigen::Index i = 0; i < result.scales.rows(); ++i) {
+    for (Eigen::Index j = 0; j < across; ++j) {
+      const auto rows = Eigen::seqN(i * height, std::min(height, x.rows() - i * height));
+      const auto columns = Eigen::seqN(j * width, std::min(width, x.cols() - j * width));
+      const Quantized block = quantize_current(x(rows, columns), format, options);
+      result.codes(rows, columns) = block.codes;
+      result.scales(i, j) = block.scale;
+    }
+  }
+  return result;
+}
+
+Matrix BlockQuantized::values() const {
+  return Quantized{codes, format}.decoded().cwiseProduct(
+      spread_scales(scales, codes.rows(), codes.cols()));
+}
+
+Matrix spread_scales(const Matrix& scales, std::int64_t rows, std::int64_t columns) {
+  return Matrix::NullaryExpr(rows, columns, [&](Eigen::Index i, Eigen::Index j) {
+    if (scales.size() == 1) return scales(0, 0);
+    return scales(scales.rows() == rows ? i : i / kScaleBlock,
+                  scales.cols() == 1 ? 0 : j / kScaleBlock);
+  });
+}
+
+RoleHealth health_of(const Matrix& x, DType format, std::span<const Matrix> element_scales) {
+  const std::vector<double>& table = magnitudes(format);
+  // Halfway to the code that would follow the largest. A tie goes to the even one of the two.
+  const double halfway = table.back() + (table.back() - table[table.size() - 2]) / 2;
+  const bool tie_goes_up = table.size() % 2 == 0;
+  RoleHealth health{.layer = {}, .scale = 0.0f, .values = x.size()};
+  double squares = 0;
+  double squared_errors = 0;
+  for (Eigen::Index i = 0; i < x.size(); ++i) {
+    const auto magnitude = static_cast<float>(std::abs(x(i)));
+    health.nans += std::isnan(magnitude) ? 1 : 0;
+    health.infinities += std::isinf(magnitude) ? 1 : 0;
+    if (std::isfinite(magnitude)) health.amax = std::max(health.amax, magnitude);
+    for (const Matrix& scales : element_scales) {
+      const auto scale = static_cast<float>(scales(i));
+      health.scale = std::max(health.scale, scale);
+      if (!std::isfinite(magnitude)) continue;
+      const double quotient = magnitude / scale;
+      const double value = decode(encode(std::min(quotient, table.back()), format), format) * scale;
+      ++health.cast;
+      health.nonzero += magnitude > 0 ? 1 : 0;
+      health.saturated += quotient > halfway || (quotient == halfway && tie_goes_up) ? 1 : 0;
+      health.flushed += magnitude > 0 && value == 0 ? 1 : 0;
+      squares += std::pow(magnitude, 2.0);
+      squared_errors += std::pow(value - magnitude, 2.0);
+    }
+  }
+  health.limit = health.scale * static_cast<float>(table.back());
+  health.error = squares > 0 ? std::sqrt(squared_errors / squares) : 0;
+  return health;
+}
+
 DelayedScaling::DelayedScaling(const LayerRecipe& settings) : recipe(settings) {
   state.history.assign(std::size(kRoles) * recipe.amax_history_len * 2, 0.0f);
   state.primed.fill(recipe.first_step == FirstStep::unit);
@@ -178,18 +255,19 @@ Matrix scaled_mm(const Matrix& a, const Matrix& b, const Matrix& scale_a, const 
 }
 
 Linear::Forward Linear::forward(const Matrix& x, const DelayedOptions& options) {
-  Forward result;
-  result.x = operand(*this, x, Role::input, options);
-  result.weight = operand(*this, weight, Role::weight, options);
-  result.y = result.x * Matrix(result.weight.transpose());
+  const Operands cast_x = operands(*this, x, Role::input, options);
+  const Operands cast_weight = operands(*this, weight, Role::weight, options);
+  Forward result{.y = cast_x.along_rows * Matrix(cast_weight.along_rows.transpose()),
+                 .x = cast_x.along_columns,
+                 .weight = cast_weight.along_columns};
   if (bias.size() > 0) result.y.rowwise() += bias.row(0);
   return result;
 }
 
 Linear::Backward Linear::backward(const Forward& saved, const Matrix& dy) {
-  const Matrix cast_dy = operand(*this, dy, Role::grad, {});
-  return {.dx = cast_dy * saved.weight,
-          .dweight = Matrix(cast_dy.transpose()) * saved.x,
+  const Operands cast_dy = operands(*this, dy, Role::grad, {});
+  return {.dx = cast_dy.along_rows * saved.weight,
+          .dweight = Matrix(cast_dy.along_columns.transpose()) * saved.x,
           .dbias = dy.colwise().sum()};
 }
 

@@ -3,9 +3,11 @@
 // FP8 casts, scaling state and products as plain maths. They share no code with the kernels.
 
 #include <cstdint>
+#include <span>
 
 #include "amaxis/fp8/quantize.h"
 #include "amaxis/fp8/scaling_state.h"
+#include "amaxis/optim_hooks/health.h"
 #include "amaxis/reference/matrix.h"
 
 namespace amaxis::reference {
@@ -36,7 +38,23 @@ struct Quantized {
 Quantized quantize(const Matrix& x, DType format, float scale);
 Quantized quantize_current(const Matrix& x, DType format, const ScaleOptions& options = {});
 
-/// One layer's scaling state. Under `scaling: current` it is kept too, but casts do not use it.
+/// A cast with a scale for each block of elements, as `options.per` cuts them.
+struct BlockQuantized {
+  Codes codes;
+  DType format = DType::e4m3;
+  Matrix scales;
+
+  Matrix values() const;
+};
+BlockQuantized quantize_blocks(const Matrix& x, DType format, const ScaleOptions& options);
+
+/// The scale of each element of a [rows, columns] matrix, from scales of any shape in `ScalePer`.
+Matrix spread_scales(const Matrix& scales, std::int64_t rows, std::int64_t columns);
+
+/// The figures of `x`, cast once with each of `element_scales`. The layer and role are left unset.
+RoleHealth health_of(const Matrix& x, DType format, std::span<const Matrix> element_scales);
+
+/// One layer's scaling state. It is kept under every FP8 recipe, but only `delayed` casts use it.
 struct DelayedScaling {
   explicit DelayedScaling(const LayerRecipe& settings);
 
@@ -53,7 +71,7 @@ Matrix scaled_mm(const Matrix& a, const Matrix& b, const Matrix& scale_a, const 
 
 /// `y = x Wᵀ + b`. Results are not rounded. Call `scaling.advance()` to end a step.
 struct Linear {
-  /// The result, and the operands as the products see them.
+  /// The result, and the operands as backward's products see them.
   struct Forward {
     Matrix y;
     Matrix x;

@@ -39,15 +39,44 @@ struct Preference {
   uint32_t alignments[4] = {256, 256, 256, 256};  // of A, B, C and D
 };
 
+constexpr int64_t kBlock = 128;
+
+inline bool is_block_mode(int32_t mode) {
+  return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F ||
+         mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+}
+
+// One operand's scales. `outer` is m for A and n for B.
+struct ScaleLayout {
+  int32_t mode;
+  int64_t outer;
+  int64_t k;
+
+  int64_t blocks() const { return (k + kBlock - 1) / kBlock; }
+  int64_t index(int64_t line, int64_t block) const {
+    switch (mode) {
+      case CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F: return line;
+      case CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F: return block * outer + line;
+      case CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F:
+        return line / kBlock * ((blocks() + 3) / 4 * 4) + block;
+      default: return 0;
+    }
+  }
+  size_t bytes() const { return (index(outer - 1, blocks() - 1) + 1) * sizeof(float); }
+};
+
 struct Problem {
   Operation operation;
   Layout a, b, c, d;
 
   int64_t k() const { return operation.transpose_a == CUBLAS_OP_N ? a.cols : a.rows; }
+  ScaleLayout a_scales() const { return {operation.a_scale_mode, d.rows, k()}; }
+  ScaleLayout b_scales() const { return {operation.b_scale_mode, d.cols, k()}; }
   bool has_bias() const { return operation.epilogue == CUBLASLT_EPILOGUE_BIAS; }
   bool has_vector_scales() const {
     return operation.a_scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
   }
+  bool has_block_scales() const { return is_block_mode(operation.a_scale_mode); }
   bool is_fp8() const { return a.type == CUDA_R_8F_E4M3 || a.type == CUDA_R_8F_E5M2; }
   cudaDataType bias_type() const {  // the only one allowed
     return is_fp8() && d.type == CUDA_R_32F ? CUDA_R_16BF : d.type;

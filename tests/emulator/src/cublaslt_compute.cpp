@@ -44,12 +44,15 @@ std::unique_ptr<float[], void (*)(void*)> scratch(int64_t count) {
   return {data, &std::free};
 }
 
+float scale_at(const Problem& p, int64_t row, int64_t col, int64_t block) {
+  const Operation& op = p.operation;
+  return (op.a_scale != nullptr ? op.a_scale[p.a_scales().index(row, block)] : 1) *
+         (op.b_scale != nullptr ? op.b_scale[p.b_scales().index(col, block)] : 1);
+}
+
 float finish(const Problem& p, const Operands& x, int64_t row, int64_t col, float sum) {
   const Operation& op = p.operation;
-  float scale = 1;
-  if (op.a_scale != nullptr) scale *= op.a_scale[p.has_vector_scales() ? row : 0];
-  if (op.b_scale != nullptr) scale *= op.b_scale[p.has_vector_scales() ? col : 0];
-  float value = x.alpha * scale * sum;
+  float value = x.alpha * sum;
   if (x.beta != 0) value += x.beta * element(x.c, p.c, CUBLAS_OP_N, row, col);
   if (p.has_bias()) value += read(op.bias, p.bias_type(), row);
   return value;
@@ -62,22 +65,30 @@ void compute(const Problem& problem, const Operands& operands) {
   const int64_t k = problem.k();
   const auto a = scratch(k * m);  // [k, m]
   const auto sums = scratch(m);
+  const auto totals = scratch(m);
+  const int64_t depth = problem.has_block_scales() ? kBlock : k;  // that shares its scales
   for (int64_t i = 0; i < k; ++i) {
     for (int64_t row = 0; row < m; ++row) {
       a[i * m + row] = element(operands.a, problem.a, problem.operation.transpose_a, row, i);
     }
   }
   for (int64_t col = 0; col < problem.d.cols; ++col) {
-    std::fill_n(sums.get(), m, 0.0f);
-    for (int64_t i = 0; i < k; ++i) {
-      const float b = element(operands.b, problem.b, problem.operation.transpose_b, i, col);
+    std::fill_n(totals.get(), m, 0.0f);
+    for (int64_t first = 0; first < k; first += depth) {
+      std::fill_n(sums.get(), m, 0.0f);
+      for (int64_t i = first; i < std::min(first + depth, k); ++i) {
+        const float b = element(operands.b, problem.b, problem.operation.transpose_b, i, col);
+        for (int64_t row = 0; row < m; ++row) {
+          sums[row] += a[i * m + row] * b;
+        }
+      }
       for (int64_t row = 0; row < m; ++row) {
-        sums[row] += a[i * m + row] * b;
+        totals[row] += scale_at(problem, row, col, first / depth) * sums[row];
       }
     }
     for (int64_t row = 0; row < m; ++row) {
       write(operands.d, problem.d.type, row + col * problem.d.ld,
-            finish(problem, operands, row, col, sums[row]));
+            finish(problem, operands, row, col, totals[row]));
     }
   }
 }

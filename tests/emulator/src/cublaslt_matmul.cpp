@@ -39,7 +39,7 @@ uint64_t fingerprint_of(const Problem& problem) {
   };
   const Operation& op = problem.operation;
   mix(op.pointer_mode, op.transpose_a, op.transpose_b, op.epilogue, op.a_scale_mode,
-      op.fast_accumulate);
+      op.b_scale_mode, op.fast_accumulate);
   for (const Layout& layout : {problem.a, problem.b, problem.c, problem.d}) {
     mix(layout.type, layout.rows, layout.cols, layout.ld);
   }
@@ -82,10 +82,8 @@ const char* check_side_inputs(const Problem& p, const void* alpha, const void* b
       return "alpha or beta is not where the pointer mode says";
     }
   }
-  const size_t a_scales = p.has_vector_scales() ? p.d.rows : 1;
-  const size_t b_scales = p.has_vector_scales() ? p.d.cols : 1;
-  if ((op.a_scale != nullptr && !on_device(op.a_scale, a_scales * sizeof(float))) ||
-      (op.b_scale != nullptr && !on_device(op.b_scale, b_scales * sizeof(float)))) {
+  if ((op.a_scale != nullptr && !on_device(op.a_scale, p.a_scales().bytes())) ||
+      (op.b_scale != nullptr && !on_device(op.b_scale, p.b_scales().bytes()))) {
     return "a scale is not within device memory";
   }
   if (p.has_bias() && !on_device(op.bias, p.d.rows * size_of(p.bias_type()))) {
@@ -104,6 +102,7 @@ const char* check_workspace(const void* workspace, size_t bytes, const Algorithm
 bool has_algorithm(const Problem& problem, const Preference& preference) {
   if (problem.is_fp8() && std::ranges::min(preference.alignments) < 16) return false;
   const bool plain = !problem.has_bias() && !problem.has_vector_scales() &&
+                     !problem.has_block_scales() &&
                      problem.operation.pointer_mode == CUBLASLT_POINTER_MODE_HOST;
   return plain || !plain_matmuls_only;
 }

@@ -35,6 +35,22 @@ cublasStatus_t check_shapes(const Problem& p) {
   return agree ? CUBLAS_STATUS_SUCCESS : invalid("the shapes do not agree");
 }
 
+cublasStatus_t check_block_scales(const Problem& p) {
+  const Operation& op = p.operation;
+  if (compute_capability() != 90) return unsupported("block scales need compute capability 9.0");
+  if (!is_block_mode(op.b_scale_mode)) return unsupported("the scale modes differ");
+  if (op.a_scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F &&
+      op.b_scale_mode == op.a_scale_mode) {
+    return unsupported("128 x 128 scales on both operands");
+  }
+  if (op.a_scale == nullptr || op.b_scale == nullptr) return invalid("block scales are null");
+  // The manual asks for 4, and Transformer Engine for 8 and the slower accumulation.
+  if (p.d.rows % 8 != 0 || p.d.cols % 8 != 0)
+    return unsupported("block scales need m and n in eights");
+  if (op.fast_accumulate != 0) return unsupported("block scales exclude fast accumulation");
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t check_fp8(const Problem& p) {
   const Operation& op = p.operation;
   if (compute_capability() < 89) return unsupported("FP8 needs compute capability 8.9");
@@ -49,6 +65,7 @@ cublasStatus_t check_fp8(const Problem& p) {
   if (!is_aligned(op.a_scale) || !is_aligned(op.b_scale) || !is_aligned(op.bias)) {
     return unsupported("FP8 needs scales and bias aligned to 16 bytes");
   }
+  if (p.has_block_scales()) return check_block_scales(p);
   if (op.a_scale_mode != op.b_scale_mode) return unsupported("the scale modes differ");
   if (p.has_vector_scales()) {
     if (compute_capability() != 90) return unsupported("vector scales need compute capability 9.0");

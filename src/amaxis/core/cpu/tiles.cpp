@@ -40,11 +40,18 @@ struct RegisterTile {
   }
 };
 
+// Where a register tile starts in the sums.
+struct Corner {
+  std::int64_t row;
+  std::int64_t column;
+};
+
 template <typename Products, int kRows, int kVectors>
-HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* left, const Word* panel,
-                               float* sums) {
+HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* panel, Corner corner) {
   const std::int64_t left_stride = product.left_stride;
   const std::int64_t sums_stride = product.sums_stride;
+  const Word* left = product.left + corner.row * left_stride;
+  float* sums = product.sums + corner.row * sums_stride + corner.column;
   RegisterTile<kRows, kVectors> tile;
   tile.for_each([&](int row, int v, Floats& sum) HWY_ATTR {
     sum = hn::Zero(kFloats);
@@ -60,6 +67,13 @@ HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* left, con
     });
   }
 
+  if (product.row_scales != nullptr) {
+    const float* row_scales = product.row_scales + corner.row;
+    const float* column_scales = product.column_scales + corner.column;
+    tile.for_each([&](int row, int v, Floats& sum) HWY_ATTR {
+      sum = scaled(sum, splat(row_scales[row]), load(column_scales + v * kLanes));
+    });
+  }
   if (product.accumulate) {
     tile.for_each([&](int row, int v, Floats& sum)
                       HWY_ATTR { sum += load(sums + row * sums_stride + v * kLanes); });
@@ -68,25 +82,22 @@ HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* left, con
                     HWY_ATTR { store(sum, sums + row * sums_stride + v * kLanes); });
 }
 
-// Picks the narrowest tile that covers `columns`.
+// Picks the narrowest tile that covers the columns left.
 template <typename Products, int kRows, int kVectors = kTileVectors>
-void multiply_panel(const TileProduct& product, const Word* left, const Word* panel, float* sums,
-                    std::int64_t columns) {
+void multiply_panel(const TileProduct& product, const Word* panel, Corner corner) {
   if constexpr (kVectors > 1) {
-    if (columns <= (kVectors - 1) * kLanes) {
-      return multiply_panel<Products, kRows, kVectors - 1>(product, left, panel, sums, columns);
+    if (product.columns - corner.column <= (kVectors - 1) * kLanes) {
+      return multiply_panel<Products, kRows, kVectors - 1>(product, panel, corner);
     }
   }
-  multiply_tile<Products, kRows, kVectors>(product, left, panel, sums);
+  multiply_tile<Products, kRows, kVectors>(product, panel, corner);
 }
 
 template <typename Products, int kRows>
 void multiply_strip(const TileProduct& product, std::int64_t row) {
-  const Word* left = product.left + row * product.left_stride;
   const Word* panel = product.right;
-  float* sums = product.sums + row * product.sums_stride;
   for (std::int64_t column = 0; column < product.columns; column += kPanelWidth) {
-    multiply_panel<Products, kRows>(product, left, panel, sums + column, product.columns - column);
+    multiply_panel<Products, kRows>(product, panel, {row, column});
     panel += product.panel_stride;
   }
 }

@@ -41,6 +41,9 @@ struct TileProduct {
   // From one word of depth to the next. With other steps than packing's, FP32 matrices need none.
   std::int64_t left_step = 1;
   std::int64_t right_step = 0;  // 0: the panel width
+  // If set, the product is multiplied by both before it is added. They are padded as `sums` is.
+  const float* row_scales = nullptr;
+  const float* column_scales = nullptr;
 };
 
 /// The longest side of a block that can be packed, in words.

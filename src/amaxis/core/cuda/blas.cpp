@@ -83,11 +83,12 @@ class Descriptors {
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b.scale);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a.scale);
 #if CUBLAS_VERSION >= 120900
-    if (gemm.vector_scales) {
-      constexpr std::int32_t kMode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
-      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kMode);
-      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kMode);
-    }
+    if (gemm.a.scale_mode == ScaleMode::scalar) return;
+    constexpr std::int32_t kModes[] = {
+        CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F,
+        CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F};
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kModes[static_cast<int>(gemm.b.scale_mode)]);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kModes[static_cast<int>(gemm.a.scale_mode)]);
 #endif
   }
 
@@ -103,7 +104,8 @@ class Descriptors {
 // Everything that the heuristic's answer depends on.
 struct PlanKey {
   std::array<std::array<std::int64_t, 5>, 3> matrices;
-  std::array<bool, 7> options;
+  std::array<ScaleMode, 2> scale_modes;
+  std::array<bool, 6> options;
 
   auto operator<=>(const PlanKey&) const = default;
 };
@@ -114,8 +116,9 @@ PlanKey key_of(const Gemm& gemm) {
             alignment_of(matrix)};
   };
   return {{fields(gemm.a.stored), fields(gemm.b.stored), fields(gemm.c)},
-          {gemm.a.k_major, gemm.b.k_major, gemm.a.scale != nullptr, gemm.vector_scales,
-           gemm.fast_accumulate, gemm.bias != nullptr, gemm.alpha != nullptr}};
+          {gemm.a.scale_mode, gemm.b.scale_mode},
+          {gemm.a.k_major, gemm.b.k_major, gemm.a.scale != nullptr, gemm.fast_accumulate,
+           gemm.bias != nullptr, gemm.alpha != nullptr}};
 }
 
 using Plan = std::optional<cublasLtMatmulHeuristicResult_t>;
@@ -189,7 +192,7 @@ bool Blas::try_gemm(Context& ctx, const Gemm& gemm) {
   return true;
 }
 
-bool has_vector_scales(const Context& ctx) {
+bool has_scale_modes(const Context& ctx) {
   return CUBLAS_VERSION >= 120900 && compute_capability(ctx) == 90;
 }
 

@@ -8,10 +8,20 @@
 
 namespace amaxis::cuda {
 
+// How an operand's scales lie. The other operand's mode is the same, but that runs go with tiles
+// and tiles only with runs. All but `scalar` need has_scale_modes().
+enum class ScaleMode : std::uint8_t {
+  scalar,
+  vector,  // [outer]
+  runs,    // [⌈k/128⌉, outer]
+  tiles,   // [⌈outer/128⌉, ⌈k/128⌉ padded to a multiple of 4]
+};
+
 struct GemmOperand {
   Matrix stored;  // [outer, k] if k_major, else [k, outer]; row_stride is at least columns
   bool k_major = true;
   const float* scale = nullptr;  // FP8 only
+  ScaleMode scale_mode = ScaleMode::scalar;
 };
 
 // c[m, n] (+)= Σk a(m, k) b(n, k) * scales + bias[n], accumulated in FP32. No size is 0.
@@ -23,7 +33,6 @@ struct Gemm {
   GemmOperand b;
   Matrix c;
   bool accumulate = false;
-  bool vector_scales = false;  // m values for a and n for b; see has_vector_scales()
   bool fast_accumulate = false;
   const void* bias = nullptr;  // of c's type, but BF16 for FP8 operands with FP32 output
 
@@ -49,6 +58,6 @@ class Blas {
 Blas& blas_of(Context& ctx);
 
 // Only compute capability 9.0 has them, from CUDA 12.9.
-bool has_vector_scales(const Context& ctx);
+bool has_scale_modes(const Context& ctx);
 
 }  // namespace amaxis::cuda

@@ -8,8 +8,7 @@
 namespace amaxis::cpu {
 namespace {
 
-void advance_role(ScalingState::Record& record, int role) {
-  const Observation pending = record.pending[role];
+void advance_role(ScalingState::Record& record, int role, Observation pending) {
   record.pending[role] = {};
   if (pending.seen == 0.0f) return;
 
@@ -23,6 +22,13 @@ void advance_role(ScalingState::Record& record, int role) {
 
 }  // namespace
 
+void gather_pending(Context& ctx, const AdvanceJob& job) {
+  note_kernel(ctx, "gather_pending");
+  for (std::int64_t layer = 0; layer < job.count; ++layer) {
+    std::ranges::copy(job.records[layer]->pending, job.observations + 3 * layer);
+  }
+}
+
 void advance(Context& ctx, const AdvanceJob& job) {
   constexpr std::int64_t kLayersPerTask = 32;
   note_kernel(ctx, "delayed_advance");
@@ -31,7 +37,7 @@ void advance(Context& ctx, const AdvanceJob& job) {
       ScalingState::Record& record = *job.records[layer];
       ++record.step;
       for (int role = 0; role < 3; ++role) {
-        advance_role(record, role);
+        advance_role(record, role, job.pending(layer, role));
       }
     }
   });

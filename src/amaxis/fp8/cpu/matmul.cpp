@@ -84,7 +84,10 @@ class BlockedProduct {
         right_(ctx, DType::f32,
                {thread_count(ctx), tiles_.right_size(shape_.columns, slab_depth_)}),
         sums_(ctx, DType::f32,
-              {thread_count(ctx), (one_slab() ? kTileRows : shape_.rows) * sums_stride_}) {}
+              {thread_count(ctx), (one_slab() ? kTileRows : shape_.rows) * sums_stride_}),
+        column_scales_(ctx, DType::f32,
+                       {thread_count(ctx),
+                        job.scales_by_block() ? slab_depth_ / kScaleBlock * shape_.columns : 0}) {}
 
   const char* name() const { return tiles_.pairs ? "matmul_bf16_dot" : "matmul_fp32_fma"; }
   std::int64_t tasks() const { return row_tasks() * ceil_div(job_.c.columns, shape_.columns); }
@@ -97,6 +100,7 @@ class BlockedProduct {
     for (std::int64_t k = 0; k == 0 || k < job_.k; k += slab_depth_) {
       const Range depth = piece(k, slab_depth_, job_.k);
       tiles_.pack_right(tiles_, block_of(job_.b, columns, depth), scratch(right_, worker));
+      if (job_.scales_by_block()) pack_column_scales(columns, depth, worker);
       for (std::int64_t row = 0; row < rows.size; row += kPackedRows) {
         const Range packed = piece(rows.begin + row, kPackedRows, rows.begin + rows.size);
         tiles_.pack_left(tiles_, block_of(job_.a, packed, depth), scratch(left_, worker));
@@ -120,19 +124,53 @@ class BlockedProduct {
       const Range strip = piece(row, kTileRows, block.rows.size);
       float* sums = scratch(sums_, worker);
       if (!one_slab()) sums += (block.row_in_task + row) * sums_stride_;
-      tiles_.multiply({.left = scratch(left_, worker) + row * left_stride,
-                       .left_stride = left_stride,
-                       .right = scratch(right_, worker),
-                       .panel_stride = tiles_.panel_stride(block.depth.size),
-                       .rows = strip.size,
-                       .columns = block.columns.size,
-                       .words = tiles_.words(block.depth.size),
-                       .sums = sums,
-                       .sums_stride = sums_stride_,
-                       .accumulate = block.depth.begin > 0});
+      const TileProduct product{.left = scratch(left_, worker) + row * left_stride,
+                                .left_stride = left_stride,
+                                .right = scratch(right_, worker),
+                                .panel_stride = tiles_.panel_stride(block.depth.size),
+                                .rows = strip.size,
+                                .columns = block.columns.size,
+                                .words = tiles_.words(block.depth.size),
+                                .sums = sums,
+                                .sums_stride = sums_stride_,
+                                .accumulate = block.depth.begin > 0};
+      if (job_.scales_by_block() && job_.k > 0) {
+        multiply_by_block(product, block.rows.begin + row, block.depth, worker);
+      } else {
+        tiles_.multiply(product);
+      }
       if (block.depth.begin + block.depth.size < job_.k) continue;
       epilogue_(job_, {sums, sums_stride_, block.rows.begin + row, strip.size, block.columns.begin,
                        block.columns.size});
+    }
+  }
+
+  // To [blocks of the slab, task columns], padded with zeros.
+  void pack_column_scales(Range columns, Range depth, int worker) const {
+    float* to = scratch(column_scales_, worker);
+    for (std::int64_t k = depth.begin; k < depth.begin + depth.size; k += kScaleBlock) {
+      for (std::int64_t i = 0; i < shape_.columns; ++i) {
+        *to++ = i < columns.size ? job_.b.scales.at(columns.begin + i, k / kScaleBlock) : 0.0f;
+      }
+    }
+  }
+
+  // A strip's slab, one block of k at a time. The sums stay in L1 from one to the next.
+  void multiply_by_block(TileProduct product, std::int64_t first_row, Range depth,
+                         int worker) const {
+    float row_scales[kTileRows] = {};
+    product.row_scales = row_scales;
+    product.column_scales = scratch(column_scales_, worker);
+    for (std::int64_t k = 0; k < depth.size; k += kScaleBlock) {
+      for (std::int64_t i = 0; i < product.rows; ++i) {
+        row_scales[i] = job_.a.scales.at(first_row + i, (depth.begin + k) / kScaleBlock);
+      }
+      product.words = tiles_.words(piece(k, kScaleBlock, depth.size).size);
+      tiles_.multiply(product);
+      product.left += product.words;
+      product.right += product.words * tiles_.panel_width;
+      product.column_scales += shape_.columns;
+      product.accumulate = true;
     }
   }
 
@@ -151,6 +189,7 @@ class BlockedProduct {
   const Tensor left_;
   const Tensor right_;
   const Tensor sums_;
+  const Tensor column_scales_;
 };
 
 }  // namespace

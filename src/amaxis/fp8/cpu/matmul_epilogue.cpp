@@ -9,26 +9,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
 
-// The smaller scale goes first. The scales' own product can underflow, and the sum times the
-// larger one can overflow, where the result is an ordinary number.
-HWY_INLINE Floats scaled(Floats sums, Floats first, Floats second) {
-  const auto in_order = first < second;
-  return sums * hn::IfThenElse(in_order, first, second) * hn::IfThenElse(in_order, second, first);
-}
-
-HWY_INLINE float scale_at(const MatmulOperand& operand, std::int64_t outer) {
-  if (operand.scale == nullptr) return 1.0f;
-  return operand.scale[operand.scale_per_outer ? outer : 0];
-}
-
 template <typename T>
 HWY_FLATTEN void write_row(const MatmulJob& job, const SumBlock& block, std::int64_t row) {
   const float* sums = block.sums + (row - block.first_row) * block.stride;
   T* c = job.c.row<T>(row) + block.first_column;
   const float* bias = job.bias.data ? job.bias.row<float>(0) + block.first_column : nullptr;
-  const float* column_scales = job.b.scale_per_outer ? job.b.scale + block.first_column : nullptr;
-  const Floats scale_a = splat(scale_at(job.a, row));
-  const Floats scale_b = splat(scale_at(job.b, 0));
+  const bool per_column = job.b.scales.per == ScalePer::row && !job.scales_by_block();
+  const float* column_scales = per_column ? &job.b.scales.at(block.first_column) : nullptr;
+  const Floats scale_a = splat(job.final_scale(job.a.scales, row));
+  const Floats scale_b = splat(job.final_scale(job.b.scales, 0));
   const bool accumulate = job.accumulate;
 
   for_each_vector(block.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {

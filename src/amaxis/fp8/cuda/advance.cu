@@ -37,11 +37,11 @@ __device__ WindowSummary shift_history(HistoryEntry* history, int length, int wi
   return summary;
 }
 
-__global__ void __launch_bounds__(kThreads) advance_kernel(Record* const* records) {
-  Record& record = *records[blockIdx.x];
+__global__ void __launch_bounds__(kThreads) advance_kernel(AdvanceJob job) {
+  Record& record = *job.records[blockIdx.x];
   const std::int64_t step = record.step + 1;
   for (int role = 0; role < kRoles; ++role) {
-    const Observation pending = record.pending[role];
+    const Observation pending = job.pending(blockIdx.x, role);
     if (pending.seen == 0.0f) continue;
     const WindowSummary share = shift_history(record.history(role), record.history_length,
                                               record.window, {pending.amax, pending.invalid});
@@ -55,11 +55,21 @@ __global__ void __launch_bounds__(kThreads) advance_kernel(Record* const* record
   if (threadIdx.x == 0) record.step = step;
 }
 
+__global__ void gather_kernel(AdvanceJob job) {
+  job.observations[kRoles * blockIdx.x + threadIdx.x] =
+      job.records[blockIdx.x]->pending[threadIdx.x];
+}
+
 }  // namespace
+
+void gather_pending(Context& ctx, const AdvanceJob& job) {
+  launch(ctx, "fp8_gather_pending", gather_kernel,
+         {.grid = static_cast<unsigned>(job.count), .block = kRoles}, job);
+}
 
 void advance(Context& ctx, const AdvanceJob& job) {
   launch(ctx, "fp8_advance", advance_kernel,
-         {.grid = static_cast<unsigned>(job.count), .block = kThreads}, job.records);
+         {.grid = static_cast<unsigned>(job.count), .block = kThreads}, job);
 }
 
 }  // namespace amaxis::cuda

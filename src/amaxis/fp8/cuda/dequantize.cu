@@ -20,11 +20,11 @@ __device__ __forceinline__ void load_decoded(const std::uint8_t* codes, FloatFor
   }
 }
 
-// A null scale is 1.
+// Absent scales are 1. A group lies within one block.
 template <class T, int Width>
 __global__ void dequantize_kernel(DequantizeJob job, FloatFormat format) {
-  const float scale = job.scale == nullptr ? 1.0f : *job.scale;
   for_each_group<Width>(job.out, [&](std::int64_t row, std::int64_t column) {
+    const float scale = job.scales.data ? job.scales.at(row, column / kScaleBlock) : 1.0f;
     float values[Width];
     load_decoded(job.codes.row<const std::uint8_t>(row) + column, format, values);
 #pragma unroll
@@ -36,7 +36,7 @@ __global__ void dequantize_kernel(DequantizeJob job, FloatFormat format) {
 }
 
 void launch_dequantize(Context& ctx, const char* name, DequantizeJob job) {
-  if (job.codes.is_contiguous() && job.out.is_contiguous()) {
+  if (job.scales.per == ScalePer::tensor && job.codes.is_contiguous() && job.out.is_contiguous()) {
     job.codes = flattened(job.codes);
     job.out = flattened(job.out);
   }
@@ -56,7 +56,7 @@ void dequantize(Context& ctx, const DequantizeJob& job) {
 }
 
 void widen_codes(Context& ctx, const Matrix& codes, const Matrix& wide) {
-  launch_dequantize(ctx, "fp8_widen", {codes, nullptr, wide});
+  launch_dequantize(ctx, "fp8_widen", {codes, {}, wide});
 }
 
 }  // namespace amaxis::cuda

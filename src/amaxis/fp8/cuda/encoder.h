@@ -13,6 +13,7 @@ namespace amaxis::cuda {
 // Division by a value that many elements share.
 class Divisor {
  public:
+  Divisor() = default;
   __device__ explicit Divisor(float scale)
       : scale_(scale),
         reciprocal_(1.0f / scale),
@@ -77,11 +78,14 @@ __device__ AMAXIS_NOINLINE Codes<T> encode_by_definition(Words<4> raw, float sca
   return codes;
 }
 
-template <DType Format>
-__device__ __forceinline__ std::uint32_t encode_pair(const float* values, const Divisor& divisor) {
-  const float low = divisor.divide(values[0]);
-  const float high = divisor.divide(values[1]);
-  return Format == DType::e4m3 ? hw::to_e4m3_pair(low, high) : hw::to_e5m2_pair(low, high);
+// The codes of `quotient(first)` and the next three, which are finite.
+template <DType Format, class Quotient>
+__device__ __forceinline__ std::uint32_t encode_word(int first, Quotient quotient) {
+  const auto pair = [&](int i) -> std::uint32_t {
+    return Format == DType::e4m3 ? hw::to_e4m3_pair(quotient(i), quotient(i + 1))
+                                 : hw::to_e5m2_pair(quotient(i), quotient(i + 1));
+  };
+  return pair(first) | pair(first + 2) << 16;
 }
 
 // Encodes one 16-byte load, and raises `amax` to its largest magnitude.
@@ -95,8 +99,8 @@ __device__ __forceinline__ Codes<T> encode_vector(Words<4> raw, const Divisor& d
   Codes<T> codes;
 #pragma unroll
   for (int i = 0; i < kVectorWidth<T>; i += 4) {
-    codes.word[i / 4] = encode_pair<Format>(values.value + i, divisor) |
-                        encode_pair<Format>(values.value + i + 2, divisor) << 16;
+    codes.word[i / 4] =
+        encode_word<Format>(i, [&](int j) { return divisor.divide(values.value[j]); });
   }
   return codes;
 }

@@ -1,6 +1,7 @@
 // Products on cuBLASLt. First the operands are put in a form that it accepts, copying only those
 // that are not. Then it writes c directly if it can also apply the scales and the bias; otherwise
-// it writes FP32 sums, and a kernel of ours finishes them.
+// it writes FP32 sums, and a kernel of ours finishes them. Scales along k cannot wait until then,
+// so without the library's block modes the whole product is ours.
 #include <cstdint>
 
 #include "amaxis/core/cuda/blas.h"
@@ -16,6 +17,8 @@ namespace {
 
 // In bytes: of every pointer, row and row stride in an FP8 product, and of any fast product's rows.
 constexpr std::int64_t kAlignment = 16;
+// The block modes take m and n in multiples of this.
+constexpr std::int64_t kBlockModeRows = 8;
 
 bool is_aligned(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) % kAlignment == 0;
@@ -42,11 +45,39 @@ struct Scratch {
   Tensor memory;
 };
 
+// An operand's codes as aligned, k-major rows, `outer` of them.
+Matrix packed_codes(Context& ctx, const MatmulOperand& operand, std::int64_t outer, std::int64_t k,
+                    Scratch& copy) {
+  const Matrix& stored = operand.stored;
+  if (operand.k_major && stored.rows == outer && has_aligned_rows(stored)) return stored;
+  const Matrix packed = copy.allocate(ctx, stored.dtype, outer, round_up(k, kAlignment));
+  pack_codes(ctx, operand, packed);
+  return packed;
+}
+
+Matrix widened(Context& ctx, const Matrix& codes, DType carrier, Scratch& copy) {
+  const Matrix wide = copy.allocate(ctx, carrier, codes.rows, codes.columns);
+  widen_codes(ctx, codes, wide);
+  return wide;
+}
+
+void run_own_block_product(Context& ctx, const MatmulJob& job) {
+  const auto prepare = [&](const MatmulOperand& operand, std::int64_t outer, Scratch& copy) {
+    Scratch packed;
+    return widened(ctx, packed_codes(ctx, operand, outer, job.k, packed), DType::f16, copy);
+  };
+  Scratch a, b, memory;
+  const Matrix sums = memory.allocate(ctx, DType::f32, job.c.rows, job.c.columns);
+  multiply_by_block(ctx, job, prepare(job.a, job.c.rows, a), prepare(job.b, job.c.columns, b),
+                    sums);
+  finish_product(ctx, job, sums);
+}
+
 class Product {
  public:
   Product(Context& ctx, const MatmulJob& job) : ctx_(ctx), job_(job) {
     // b's outer axis is the length of c's rows, so padding it lets the FP32 sums be aligned.
-    a_ = prepare(job.a, job.c.rows, a_copy_);
+    a_ = prepare(job.a, round_up(job.c.rows, job.scales_by_block() ? kBlockModeRows : 1), a_copy_);
     b_ = prepare(job.b, round_up(job.c.columns, kAlignment), b_copy_);
   }
 
@@ -57,10 +88,8 @@ class Product {
     gemm.accumulate = job_.accumulate;
     if (job_.native) {
       gemm.b.stored.rows = job_.c.columns;
-      gemm.vector_scales = has_scale_vector();
-      gemm.a.scale = native_scales(job_.a, job_.c.rows, a_scales_);
-      gemm.b.scale = native_scales(job_.b, job_.c.columns, b_scales_);
-    } else if (job_.a.scale != nullptr) {
+      set_native_scales(gemm);
+    } else if (job_.a.scales.data != nullptr) {
       float* alpha = a_scales_.allocate_floats(ctx_, 1);
       float* beta = b_scales_.allocate_floats(ctx_, 1);
       write_factors(ctx_, job_, alpha, beta);
@@ -71,63 +100,79 @@ class Product {
     return blas_of(ctx_).try_gemm(ctx_, gemm);
   }
 
-  void run_staged() {
+  // False likewise.
+  bool try_staged() {
     Scratch memory;
-    const std::int64_t columns = job_.native ? b_.stored.rows : job_.c.columns;
-    Matrix sums = memory.allocate(ctx_, DType::f32, job_.c.rows, columns);
-    if (!blas_of(ctx_).try_gemm(ctx_, bare_gemm(sums))) {
-      fail("matmul: cuBLASLt has no algorithm for {} x {} with m = {}, n = {}, k = {}",
-           to_string(a_.stored.dtype), to_string(b_.stored.dtype), job_.c.rows, job_.c.columns,
-           job_.k);
-    }
+    Matrix sums = job_.native ? memory.allocate(ctx_, DType::f32, a_.stored.rows, b_.stored.rows)
+                              : memory.allocate(ctx_, DType::f32, job_.c.rows, job_.c.columns);
+    Gemm gemm = bare_gemm(sums);
+    if (job_.scales_by_block()) set_native_scales(gemm);
+    if (!blas_of(ctx_).try_gemm(ctx_, gemm)) return false;
+    sums.rows = job_.c.rows;
     sums.columns = job_.c.columns;
     finish_product(ctx_, job_, sums);
+    return true;
   }
 
  private:
   bool has_bias() const { return job_.bias.data != nullptr; }
-  bool has_scale_vector() const { return job_.a.scale_per_outer || job_.b.scale_per_outer; }
+  bool has_single_scales() const {
+    return job_.a.scales.per == ScalePer::tensor && job_.b.scales.per == ScalePer::tensor;
+  }
 
   GemmOperand prepare(const MatmulOperand& operand, std::int64_t native_outer, Scratch& copy) {
+    if (job_.native) return {.stored = packed_codes(ctx_, operand, native_outer, job_.k, copy)};
     const Matrix& stored = operand.stored;
-    if (job_.native) {
-      if (operand.k_major && stored.rows == native_outer && has_aligned_rows(stored)) {
-        return {.stored = stored};
-      }
-      const Matrix packed =
-          copy.allocate(ctx_, stored.dtype, native_outer, round_up(job_.k, kAlignment));
-      pack_codes(ctx_, operand, packed);
-      return {.stored = packed};
-    }
     if (!is_fp8(stored.dtype)) return {.stored = stored, .k_major = operand.k_major};
     // A 16-bit output must have the operands' type.
     const DType carrier = job_.c.dtype == DType::f16 ? DType::f16 : DType::bf16;
-    const Matrix wide = copy.allocate(ctx_, carrier, stored.rows, stored.columns);
-    widen_codes(ctx_, stored, wide);
-    return {.stored = wide, .k_major = operand.k_major};
+    return {.stored = widened(ctx_, stored, carrier, copy), .k_major = operand.k_major};
   }
 
   Gemm bare_gemm(const Matrix& c) const {
-    return {.a = a_, .b = b_, .c = c, .fast_accumulate = job_.native && job_.fast_accumulate};
+    // The block modes add to FP32 at every block.
+    const bool fast = job_.native && job_.fast_accumulate && !job_.scales_by_block();
+    return {.a = a_, .b = b_, .c = c, .fast_accumulate = fast};
   }
 
   bool can_be_direct() const {
-    if (!job_.native) return !has_scale_vector();
-    if (has_scale_vector() && !has_vector_scales(ctx_)) return false;
+    if (!job_.native) return has_single_scales();
+    if (!has_single_scales() && !has_scale_modes(ctx_)) return false;
+    if (job_.scales_by_block() &&
+        (job_.c.rows % kBlockModeRows != 0 || job_.c.columns % kBlockModeRows != 0)) {
+      return false;
+    }
     // The library takes a BF16 bias there, and an FP32 result would show its rounding.
     if (has_bias() && job_.c.dtype == DType::f32 && job_.bias.dtype != DType::bf16) return false;
     return has_aligned_rows(job_.c);
   }
 
-  // Either both operands have a vector or neither does.
-  const float* native_scales(const MatmulOperand& operand, std::int64_t outer, Scratch& copy) {
-    if (operand.scale_per_outer == has_scale_vector() && is_aligned(operand.scale)) {
-      return operand.scale;
+  // Both operands have one scale, or both a vector, or both scales by block, but not both by tile.
+  void set_native_scales(Gemm& gemm) {
+    ScalePer a = has_single_scales() ? ScalePer::tensor : ScalePer::row;
+    ScalePer b = a;
+    if (job_.scales_by_block()) {
+      b = job_.b.scales.per == ScalePer::tile ? ScalePer::tile : ScalePer::run;
+      a = job_.a.scales.per == ScalePer::tile && b != ScalePer::tile ? ScalePer::tile
+                                                                     : ScalePer::run;
     }
-    const std::int64_t count = has_scale_vector() ? outer : 1;
-    float* scales = copy.allocate_floats(ctx_, count);
-    copy_scales(ctx_, operand, scales, count);
-    return scales;
+    set_scales(gemm.a, job_.a.scales, job_.c.rows, a, a_scales_);
+    set_scales(gemm.b, job_.b.scales, job_.c.columns, b, b_scales_);
+  }
+
+  // Copies the scales unless they already lie as the library reads them.
+  void set_scales(GemmOperand& operand, const Scales& given, std::int64_t outer, ScalePer per,
+                  Scratch& copy) {
+    const std::int64_t rows = operand.stored.rows;
+    Scales packed = packed_scales(given.data, per, rows, job_.k);
+    if (packed != given || rows != outer || !is_aligned(given.data)) {
+      packed.data = copy.allocate_floats(ctx_, packed_size(per, rows, job_.k));
+      copy_scales(ctx_, given, outer, packed, scales_shape(per, rows, job_.k));
+    }
+    constexpr ScaleMode kModes[] = {ScaleMode::scalar, ScaleMode::vector, ScaleMode::runs,
+                                    ScaleMode::tiles};
+    operand.scale = packed.data;
+    operand.scale_mode = kModes[static_cast<int>(per)];
   }
 
   const void* epilogue_bias() {
@@ -152,8 +197,14 @@ void matmul(Context& ctx, const MatmulJob& job) {
     if (!job.accumulate || job.bias.data != nullptr) finish_product(ctx, job, {});
     return;
   }
-  Product product(ctx, job);
-  if (!product.try_direct()) product.run_staged();
+  if (!job.scales_by_block() || (job.native && has_scale_modes(ctx))) {
+    Product product(ctx, job);
+    if (product.try_direct() || product.try_staged()) return;
+  }
+  if (job.scales_by_block()) return run_own_block_product(ctx, job);
+  fail("matmul: cuBLASLt has no algorithm for {} x {} with m = {}, n = {}, k = {}",
+       to_string(job.a.stored.dtype), to_string(job.b.stored.dtype), job.c.rows, job.c.columns,
+       job.k);
 }
 
 bool has_fp8_tensor_cores(const Context& ctx) {

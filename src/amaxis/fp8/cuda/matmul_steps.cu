@@ -1,6 +1,7 @@
 #include "amaxis/fp8/cuda/matmul_steps.h"
 
 #include "amaxis/core/cuda/elementwise.h"
+#include "amaxis/fp8/cuda/scaled_sum.h"
 #include "amaxis/fp8/cuda/transposed_tile.h"
 
 namespace amaxis::cuda {
@@ -29,19 +30,16 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
   }
 }
 
-__device__ float scale_at(const MatmulOperand& operand, std::int64_t outer) {
-  if (operand.scale == nullptr) return 1.0f;
-  return operand.scale[operand.scale_per_outer ? outer : 0];
-}
-
-__global__ void copy_scales_kernel(MatmulOperand operand, Matrix scales) {
-  for_each_group<1>(scales, [&](std::int64_t /*row*/, std::int64_t outer) {
-    scales.row<float>(0)[outer] = scale_at(operand, outer);
+// `grid` has a row for each block of k, and a column for each line of `to`.
+__global__ void copy_scales_kernel(Scales from, std::int64_t outer, Scales to, Matrix grid) {
+  for_each_group<1>(grid, [&](std::int64_t block, std::int64_t line) {
+    const std::int64_t row = to.per == ScalePer::tile ? line * kScaleBlock : line;
+    to.at(row, block) = row < outer ? from.at(row, block) : 1.0f;
   });
 }
 
 __global__ void factors_kernel(MatmulJob job, float* alpha, float* beta) {
-  *alpha = *job.a.scale * *job.b.scale;
+  *alpha = *job.a.scales.data * *job.b.scales.data;
   *beta = job.accumulate ? 1.0f : 0.0f;
 }
 
@@ -51,20 +49,15 @@ __device__ float bias_at(const Matrix& bias, std::int64_t column) {
   return bias.row<const float>(0)[column];
 }
 
-// The smaller scale goes first, as on the CPU, so that no step leaves FP32's range needlessly.
-__device__ float scaled(float sum, float first, float second) {
-  return first < second ? __fmul_rn(sum * first, second) : __fmul_rn(sum * second, first);
-}
-
 template <class T, int Width>
 __global__ void finish_kernel(MatmulJob job, Matrix sums) {
   for_each_group<Width>(job.c, [&](std::int64_t row, std::int64_t column) {
     float values[Width] = {};
     if (sums.data != nullptr) load_floats(sums.row<const float>(row) + column, values);
-    const float row_scale = scale_at(job.a, row);
+    const float row_scale = job.final_scale(job.a.scales, row);
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
-      values[i] = scaled(values[i], row_scale, scale_at(job.b, column + i));
+      values[i] = scaled(values[i], row_scale, job.final_scale(job.b.scales, column + i));
       if (job.bias.data != nullptr) values[i] += bias_at(job.bias, column + i);
     }
     write_group(job.c.row<T>(row) + column, values, job.accumulate);
@@ -80,9 +73,11 @@ void pack_codes(Context& ctx, const MatmulOperand& operand, const Matrix& packed
          tiling.launch_shape(ctx), plane_of(operand.stored), plane_of(packed), tiling);
 }
 
-void copy_scales(Context& ctx, const MatmulOperand& operand, float* scales, std::int64_t count) {
-  const Matrix target = {scales, DType::f32, 1, count, count};
-  launch(ctx, "matmul_scales", copy_scales_kernel, elementwise_shape(ctx, count), operand, target);
+void copy_scales(Context& ctx, const Scales& from, std::int64_t outer, const Scales& to,
+                 const Shape& shape) {
+  const Matrix grid = {.rows = shape[1], .columns = shape[0]};
+  launch(ctx, "matmul_scales", copy_scales_kernel, elementwise_shape(ctx, grid.elements()), from,
+         outer, to, grid);
 }
 
 void write_factors(Context& ctx, const MatmulJob& job, float* alpha, float* beta) {

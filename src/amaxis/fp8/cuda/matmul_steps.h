@@ -12,13 +12,20 @@ void widen_codes(Context& ctx, const Matrix& codes, const Matrix& wide);
 // axes. The rest of it becomes zero.
 void pack_codes(Context& ctx, const MatmulOperand& operand, const Matrix& packed);
 
-// Writes `count` scales: the operand's vector, or its one value repeated.
-void copy_scales(Context& ctx, const MatmulOperand& operand, float* scales, std::int64_t count);
+// Fills `to`, of this shape, with scales that are as fine or coarser. Past `outer` rows they are 1.
+void copy_scales(Context& ctx, const Scales& from, std::int64_t outer, const Scales& to,
+                 const Shape& shape);
+
+// FP32 `sums` [m, n] of a job that scales by block, from its operands as FP16 [outer, k]. All three
+// have aligned rows, and k is padded with zeros to a whole vector.
+void multiply_by_block(Context& ctx, const MatmulJob& job, const Matrix& a, const Matrix& b,
+                       const Matrix& sums);
 
 // *alpha = scale_a * scale_b, and *beta = 1 or 0, for a job whose scales are single values.
 void write_factors(Context& ctx, const MatmulJob& job, float* alpha, float* beta);
 
-// c (+)= sums * scale_a * scale_b + bias. `sums` is FP32 [m, n]; absent if k is 0.
+// c (+)= sums * scale_a * scale_b + bias, but for scales by block, which are in the sums. `sums` is
+// FP32 [m, n]; absent if k is 0.
 void finish_product(Context& ctx, const MatmulJob& job, const Matrix& sums);
 
 }  // namespace amaxis::cuda

@@ -1,37 +1,17 @@
 // One read of x gives the codes, their transposed copy and the amax. A scale that depends on x
 // itself needs a pass before that, which returns at once when the role is primed.
-#include "amaxis/core/cuda/reduce.h"
+#include "amaxis/fp8/cuda/cast_tally.h"
 #include "amaxis/fp8/cuda/encoder.h"
 #include "amaxis/fp8/cuda/transposed_tile.h"
-#include "amaxis/fp8/internal/backend.h"
 
 namespace amaxis::cuda {
 namespace {
-
-// What blocks share, in the context's zeroed words. An amax is FP32 magnitude bits.
-struct Tally {
-  std::uint32_t first_pass_amax;
-  std::uint32_t cast_amax;
-  std::uint32_t finished_blocks;
-};
-static_assert(sizeof(Tally) <= kZeroedWords * sizeof(std::uint32_t));
-
-struct Planes {
-  Plane x;
-  Plane codes{};
-  Plane transposed{};
-};
 
 template <class T>
 using TilingOf = Tiling<kVectorWidth<T>>;
 
 __device__ bool is_primed(const std::int32_t* primed) {
   return primed != nullptr && *primed != 0;
-}
-
-__device__ __forceinline__ void merge_block_amax(float amax, std::uint32_t* total) {
-  amax = block_reduce(amax, MaxKeepingNan{});
-  if (threadIdx.x == 0) atomicMax(total, __float_as_uint(amax));
 }
 
 template <class T>
@@ -51,23 +31,6 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
     }
   }
   merge_block_amax(amax, &tally->first_pass_amax);
-}
-
-// One thread of each block calls this last. Only the last of them has the whole tensor's amax, and
-// knows that no block will read the tally again.
-__device__ __forceinline__ void finish_cast(const QuantizeJob& job, float scale, Tally* tally) {
-  __threadfence();
-  if (atomicAdd(&tally->finished_blocks, 1u) != gridDim.x - 1) return;
-  __threadfence();
-  const Observation observed = observation_of(atomicExch(&tally->cast_amax, 0u));
-  tally->first_pass_amax = 0;
-  tally->finished_blocks = 0;
-
-  *job.used_scale = scale;
-  if (job.observation != nullptr && job.x.elements() > 0) {
-    *job.observation = job.replace_observation ? observed : merged(*job.observation, observed);
-  }
-  if (job.carried != nullptr) *job.carried_into = merged(*job.carried_into, *job.carried);
 }
 
 template <class T, DType Format>
@@ -93,8 +56,7 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
     }
     if (planes.transposed.rows > 0) transposer.store(planes.transposed, tile, codes);
   }
-  merge_block_amax(amax, &tally->cast_amax);
-  if (threadIdx.x == 0) finish_cast(job, divisor.scale(), tally);
+  if (finish_cast(job, amax, tally)) *job.scales.data = divisor.scale();
 }
 
 template <class T>
@@ -115,7 +77,7 @@ Planes planes_of(const Matrix& x, const Matrix& codes, const Matrix& transposed)
 
 template <class T>
 void quantize_as(Context& ctx, const QuantizeJob& job) {
-  auto* tally = reinterpret_cast<Tally*>(zeroed_words(ctx));
+  Tally* tally = tally_of(ctx);
   if (job.x.elements() > 0) {
     const Plane x = planes_of<T>(job.x, {}, {}).x;
     const TilingOf<T> tiling = tiling_of<T>(x);

@@ -16,6 +16,13 @@ inline constexpr int kTileThreads = kPatchesPerSide * kPatchesPerSide;
 inline constexpr int kTileRows = kPatchesPerSide * kPatchRows;
 inline constexpr int kTilesPerMultiprocessor = 3;
 
+// The tensors of a cast. Either copy of the codes may have no rows.
+struct Planes {
+  Plane x;
+  Plane codes{};
+  Plane transposed{};
+};
+
 // A position in elements.
 struct Corner {
   std::int64_t row;

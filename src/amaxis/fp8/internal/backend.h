@@ -4,6 +4,7 @@
 
 #include "amaxis/core/context.h"
 #include "amaxis/core/internal/matrix.h"
+#include "amaxis/fp8/internal/scales.h"
 #include "amaxis/fp8/internal/scaling_rule.h"
 
 namespace amaxis {
@@ -15,10 +16,13 @@ struct QuantizeJob {
   DType format = DType::e4m3;
   Matrix codes{};       // [rows, columns]; skipped if its data is null
   Matrix transposed{};  // [columns, rows]; likewise
-  float* used_scale = nullptr;
+  Scales scales{};
+  // Unless scales are per tensor, `transposed` is a cast of xᵀ with these. Then a copy is skipped
+  // exactly if its scales' data is null.
+  Scales transposed_scales{};
 
-  // If `primed` is set and points to a nonzero flag, the scale is `*stored_scale`. Otherwise it is
-  // current_scale() of x under `rule`.
+  // If `primed` is set and points to a nonzero flag, the scale is `*stored_scale`. Otherwise each
+  // is current_scale() of its elements under `rule`.
   ScaleRule rule{};
   const std::int32_t* primed = nullptr;
   const float* stored_scale = nullptr;
@@ -30,26 +34,40 @@ struct QuantizeJob {
   // the cast of the input, which saves a launch.
   const Observation* carried = nullptr;
   Observation* carried_into = nullptr;
+
+  /// One thread calls this when all of x is cast.
+  AMAXIS_PORTABLE void observe(std::uint32_t amax_bits) const {
+    if (observation != nullptr && x.elements() > 0) {
+      const Observation observed = observation_of(amax_bits);
+      *observation = replace_observation ? observed : merged(*observation, observed);
+    }
+    if (carried != nullptr) *carried_into = merged(*carried_into, *carried);
+  }
 };
 
 /// Not empty.
 struct DequantizeJob {
   Matrix codes;
-  const float* scale;
+  Scales scales;
   Matrix out;
 };
 
 struct AdvanceJob {
   ScalingState::Record* const* records;
   std::int64_t count;  // at least 1
+  // [count, 3]. gather_pending writes them. If set, advance takes them for the states' own.
+  Observation* observations = nullptr;
+
+  AMAXIS_PORTABLE Observation pending(std::int64_t layer, int role) const {
+    return observations != nullptr ? observations[3 * layer + role] : records[layer]->pending[role];
+  }
 };
 
 /// One side of a product, indexed (outer, k), where outer is m for `a` and n for `b`.
 struct MatmulOperand {
-  Matrix stored;                 // [outer, k] if k_major, else [k, outer]
-  bool k_major = true;           // k is the contiguous axis
-  const float* scale = nullptr;  // set exactly when the dtype is FP8
-  bool scale_per_outer = false;  // a contiguous vector in place of one value
+  Matrix stored;        // [outer, k] if k_major, else [k, outer]
+  bool k_major = true;  // k is the contiguous axis
+  Scales scales{};      // of [outer, k]; absent unless the dtype is FP8
 };
 
 /// `c[m, n] (+)= Σk a(m, k) b(n, k) * scale_a * scale_b + bias[n]`. Both operands are FP8, in any
@@ -64,18 +82,31 @@ struct MatmulJob {
   Matrix bias{};        // [1, n] of any float type; skipped if its data is null
   bool native = false;  // on FP8 tensor cores; only set if the device and formats allow
   bool fast_accumulate = false;
+
+  /// Then the scales are applied to the sums of each block of k, and not at the end.
+  AMAXIS_PORTABLE bool scales_by_block() const {
+    return a.scales.vary_along_rows() || b.scales.vary_along_rows();
+  }
+  /// What the finished sums of one row or column are multiplied by.
+  AMAXIS_PORTABLE float final_scale(const Scales& scales, std::int64_t outer) const {
+    return scales.data == nullptr || scales_by_block() ? 1.0f : scales.at(outer);
+  }
 };
 
 namespace cpu {
 void quantize(Context& ctx, const QuantizeJob& job);
+void quantize_blocks(Context& ctx, const QuantizeJob& job);
 void dequantize(Context& ctx, const DequantizeJob& job);
+void gather_pending(Context& ctx, const AdvanceJob& job);
 void advance(Context& ctx, const AdvanceJob& job);
 void matmul(Context& ctx, const MatmulJob& job);
 }  // namespace cpu
 
 namespace cuda {
 void quantize(Context& ctx, const QuantizeJob& job);
+void quantize_blocks(Context& ctx, const QuantizeJob& job);
 void dequantize(Context& ctx, const DequantizeJob& job);
+void gather_pending(Context& ctx, const AdvanceJob& job);
 void advance(Context& ctx, const AdvanceJob& job);
 void matmul(Context& ctx, const MatmulJob& job);
 /// Compute capability 8.9 or later.

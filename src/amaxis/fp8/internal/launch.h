@@ -7,6 +7,8 @@
 
 namespace amaxis {
 
+ScalePer scale_per(const LayerRecipe& recipe, Role role);
+
 /// A cast of `x` for one role of a layer, with no outputs set and nothing observed.
 QuantizeJob role_job(const Matrix& x, const ScalingState& state, Role role);
 

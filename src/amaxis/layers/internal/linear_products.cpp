@@ -12,8 +12,11 @@ LinearProducts::LinearProducts(Context& ctx, const Check& check, const LayerReci
     native_y_ = choose_native(ctx, check, recipe.strategy, formats.input, formats.weight);
     native_dx_ = choose_native(ctx, check, recipe.strategy, formats.grad, formats.weight);
     native_dw_ = choose_native(ctx, check, recipe.strategy, formats.grad, formats.input);
+    const bool cast_twice = scale_per(recipe, Role::input) != ScalePer::tensor;
+    transposed_dx_ = native_dx_ || cast_twice;
+    transposed_dw_ = native_dw_ || cast_twice;
   }
-  weight_cache = WeightCache(ctx, weight, recipe, /*transposed=*/native_dx_);
+  weight_cache = WeightCache(ctx, weight, recipe, transposed_dx_);
 }
 
 CastBuffers LinearProducts::cast_input(Context& ctx, const Matrix& x, bool training) const {
@@ -30,7 +33,8 @@ CastBuffers LinearProducts::cast_input(Context& ctx, const Matrix& x, bool train
     job.carried = weight_cache.observation();
     job.carried_into = pending_of(state, Role::weight);
   }
-  CastBuffers cast(ctx, job.format, x, {.as_is = true, .transposed = training && native_dw_});
+  CastBuffers cast(ctx, job.format, x, {.as_is = true, .transposed = training && transposed_dw_},
+                   job.scales.per);
   cast.quantize(ctx, job);
   return cast;
 }
@@ -48,7 +52,12 @@ CastBuffers LinearProducts::forward(Context& ctx, const Matrix& x, const Matrix&
                  .bias = bias,
                  .native = native_y_,
                  .fast_accumulate = state.recipe().fast_accumulate});
-  if (native_dw_) cast.values = {};
+  if (training) {
+    health.measure(ctx, Role::input, input.loss_of(x));
+    health.measure(ctx, Role::weight, weight.loss_of(weight_cache.master()));
+  }
+  if (transposed_dw_) cast.values = {};
+  if (cast.transposed_scale) cast.scale = {};
   return cast;
 }
 
@@ -61,25 +70,27 @@ void LinearProducts::backward(Context& ctx, const Operand& x, DType activations,
     QuantizeJob job = role_job(dy, state, Role::grad);
     job.observation = pending_of(state, Role::grad);
     cast = CastBuffers(ctx, job.format, dy,
-                       {.as_is = dx || !native_dw_, .transposed = dw && native_dw_});
+                       {.as_is = dx || !transposed_dw_, .transposed = dw && transposed_dw_},
+                       job.scales.per);
     cast.quantize(ctx, job);
   } else if (dy.dtype != activations) {
     cast = CastBuffers(ctx, activations, dy, {.as_is = true});
     convert(ctx, dy, matrix_of(cast.values));
   }
   const Operand grad = cast.values || cast.transposed ? Operand(cast) : Operand(dy);
+  health.measure(ctx, Role::grad, grad.loss_of(dy));
 
   if (dx) {
     multiply(ctx, {.a = grad.summing_columns(),
-                   .b = weight_cache.get(ctx, state, activations).summing_rows(native_dx_),
+                   .b = weight_cache.get(ctx, state, activations).summing_rows(transposed_dx_),
                    .k = dy.columns,
                    .c = dx->matrix,
                    .accumulate = dx->accumulate,
                    .native = native_dx_});
   }
   if (dw) {
-    multiply(ctx, {.a = grad.summing_rows(native_dw_),
-                   .b = x.summing_rows(native_dw_),
+    multiply(ctx, {.a = grad.summing_rows(transposed_dw_),
+                   .b = x.summing_rows(transposed_dw_),
                    .k = dy.rows,
                    .c = dw->matrix,
                    .accumulate = dw->accumulate,

@@ -6,6 +6,7 @@
 
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/internal/destination.h"
+#include "amaxis/layers/internal/health_probe.h"
 #include "amaxis/layers/internal/weight_cache.h"
 
 namespace amaxis {
@@ -25,6 +26,7 @@ class LinearProducts {
 
   ScalingState state;
   WeightCache weight_cache;
+  HealthProbe health;
 
  private:
   bool uses_fp8() const { return state.recipe().scaling != Scaling::none; }
@@ -34,6 +36,9 @@ class LinearProducts {
   bool native_y_ = false;
   bool native_dx_ = false;
   bool native_dw_ = false;
+  // Which read transposed copies of the operands whose rows they sum over.
+  bool transposed_dx_ = false;
+  bool transposed_dw_ = false;
 };
 
 }  // namespace amaxis

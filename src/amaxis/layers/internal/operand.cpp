@@ -8,21 +8,45 @@
 
 namespace amaxis {
 
-CastBuffers::CastBuffers(Context& ctx, DType dtype, const Matrix& source, Layouts layouts) {
+CastBuffers::CastBuffers(Context& ctx, DType dtype, const Matrix& source, Layouts layouts,
+                         ScalePer scale_per)
+    : per(scale_per) {
   if (layouts.as_is) values = Tensor(ctx, dtype, {source.rows, source.columns});
   if (layouts.transposed) transposed = Tensor(ctx, dtype, {source.columns, source.rows});
-  if (is_fp8(dtype)) scale = Tensor(ctx, DType::f32, {1});
+  if (!is_fp8(dtype)) return;
+  if (per == ScalePer::tensor || layouts.as_is) {
+    scale = Tensor(ctx, DType::f32, {packed_size(per, source.rows, source.columns)});
+  }
+  if (per != ScalePer::tensor && layouts.transposed) {
+    transposed_scale = Tensor(ctx, DType::f32, {packed_size(per, source.columns, source.rows)});
+  }
 }
 
 void CastBuffers::quantize(Context& ctx, QuantizeJob job) const {
-  job.codes = matrix_of(values);
-  job.transposed = matrix_of(transposed);
-  job.used_scale = scale.data<float>();
+  Operand(*this).receive(job);
   launch(ctx, job);
 }
 
-Operand::Operand(const TensorView& values, const TensorView& transposed, const TensorView& scale)
-    : values_(matrix_of(values)), transposed_(matrix_of(transposed)), scale_(scale.data<float>()) {}
+Operand::Operand(const Views& views, ScalePer per)
+    : values_(matrix_of(views.values)),
+      transposed_(matrix_of(views.transposed)),
+      scales_(packed_scales(views.scale.data<float>(), per, values_.rows, values_.columns)),
+      transposed_scales_(packed_scales(views.transposed_scale.data<float>(), per, transposed_.rows,
+                                       transposed_.columns)) {}
+
+void Operand::receive(QuantizeJob& job) const {
+  job.codes = values_;
+  job.transposed = transposed_;
+  job.scales = scales_;
+  job.transposed_scales = transposed_scales_;
+}
+
+CastLossJob Operand::loss_of(const Matrix& source) const {
+  return {.x = source,
+          .format = values_.data != nullptr ? values_.dtype : transposed_.dtype,
+          .scales = scales_,
+          .transposed_scales = transposed_scales_};
+}
 
 Matrix matrix_of(const TensorView& tensor) {
   if (!tensor) return {};

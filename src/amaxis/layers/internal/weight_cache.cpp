@@ -8,8 +8,8 @@ WeightCache::WeightCache(Context& ctx, const Matrix& master, const LayerRecipe& 
                          bool transposed)
     : master_(master) {
   if (recipe.scaling == Scaling::none) return;
-  cast_ =
-      CastBuffers(ctx, recipe.formats.weight, master, {.as_is = true, .transposed = transposed});
+  cast_ = CastBuffers(ctx, recipe.formats.weight, master, {.as_is = true, .transposed = transposed},
+                      scale_per(recipe, Role::weight));
   observation_ = Tensor::zeros(ctx, DType::u8, {sizeof(Observation)});
 }
 

@@ -11,6 +11,7 @@ class WeightCache {
   WeightCache() = default;
   WeightCache(Context& ctx, const Matrix& master, const LayerRecipe& recipe, bool transposed);
 
+  const Matrix& master() const { return master_; }
   void rebind(const Matrix& master);
   void mark_stale() { fresh_ = false; }
 

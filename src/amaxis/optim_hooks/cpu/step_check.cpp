@@ -50,6 +50,15 @@ void sum_squares(Context& ctx, const GradientBatch& batch, double* sums) {
   });
 }
 
+void share_sums(Context& ctx, const DecideJob& job) {
+  note_kernel(ctx, "share_sums");
+  const double* split = job.sums + job.own_chunks;
+  serially(ctx, [&] {
+    *job.of_ranks = {WideSum::of(std::accumulate(job.sums, split, 0.0)),
+                     WideSum::of(std::accumulate(split, job.sums + job.chunks, 0.0)), 1.0f};
+  });
+}
+
 void decide_step(Context& ctx, const DecideJob& job) {
   note_kernel(ctx, "decide_step");
   serially(ctx,

@@ -18,13 +18,24 @@ __global__ void sum_squares_kernel(GradientBatch batch, double* sums) {
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-__global__ void decide_step_kernel(DecideJob job) {
+// The whole block calls this.
+__device__ double sum_of_chunks(const DecideJob& job, std::int64_t begin, std::int64_t end) {
   double sum = 0;
 #pragma unroll 8
-  for (std::int64_t chunk = threadIdx.x; chunk < job.chunks; chunk += blockDim.x) {
+  for (std::int64_t chunk = begin + threadIdx.x; chunk < end; chunk += blockDim.x) {
     sum += job.sums[chunk];
   }
-  sum = block_reduce(sum, Sum{});
+  return block_reduce(sum, Sum{});
+}
+
+__global__ void share_sums_kernel(DecideJob job) {
+  const double own = sum_of_chunks(job, 0, job.own_chunks);
+  const double replicated = sum_of_chunks(job, job.own_chunks, job.chunks);
+  if (threadIdx.x == 0) *job.of_ranks = {WideSum::of(own), WideSum::of(replicated), 1.0f};
+}
+
+__global__ void decide_step_kernel(DecideJob job) {
+  const double sum = sum_of_chunks(job, 0, job.of_ranks != nullptr ? 0 : job.chunks);
   if (threadIdx.x == 0) record_verdict(job, sum);
 }
 
@@ -44,6 +55,10 @@ __global__ void apply_verdict_kernel(GradientBatch batch, const Verdict* verdict
 
 void sum_squares(Context& ctx, const GradientBatch& batch, double* sums) {
   launch(ctx, "sum_squares", sum_squares_kernel, chunk_shape(batch.chunks), batch, sums);
+}
+
+void share_sums(Context& ctx, const DecideJob& job) {
+  launch(ctx, "share_sums", share_sums_kernel, {.grid = 1, .block = 512}, job);
 }
 
 void decide_step(Context& ctx, const DecideJob& job) {

@@ -28,6 +28,32 @@ struct GradientBatch {
   }
 };
 
+/// An FP64 sum of squares in FP32, which every transport can add. It goes into the one of three
+/// ranges where its sum over ranks stays a normal number.
+struct WideSum {
+  float small;
+  float medium;
+  float large;  // also NaN and infinity
+
+  static constexpr double kShift = 0x1p190;
+
+  AMAXIS_PORTABLE static WideSum of(double sum) {
+    if (sum < 0x1p-90) return {static_cast<float>(sum * kShift), 0.0f, 0.0f};
+    if (sum < 0x1p80) return {0.0f, static_cast<float>(sum), 0.0f};
+    return {0.0f, 0.0f, static_cast<float>(sum / kShift)};
+  }
+  AMAXIS_PORTABLE double value() const { return small / kShift + medium + large * kShift; }
+};
+
+/// One rank's part in the norm, or the sum of all ranks' parts.
+struct RankSums {
+  WideSum own;
+  WideSum replicated;
+  float ranks;
+
+  AMAXIS_PORTABLE double total() const { return own.value() + replicated.value() / ranks; }
+};
+
 /// Squares are summed in FP64, where those of FP32 values can neither overflow nor underflow.
 struct DecideJob {
   const double* sums;  // one per chunk
@@ -35,10 +61,14 @@ struct DecideJob {
   float clip;
   Verdict* verdict;
   Verdict* to_apply;  // null, or takes the factor and leaves 1 in `verdict`
+
+  // With a group of ranks, share_sums writes this, and decide_step reads it in place of `sums`.
+  RankSums* of_ranks = nullptr;
+  std::int64_t own_chunks = 0;  // the others are of replicated gradients
 };
 
-AMAXIS_PORTABLE void record_verdict(const DecideJob& job, double sum_of_squares) {
-  const double norm = sqrt(sum_of_squares);
+AMAXIS_PORTABLE void record_verdict(const DecideJob& job, double sum_of_chunks) {
+  const double norm = sqrt(job.of_ranks != nullptr ? job.of_ranks->total() : sum_of_chunks);
   Verdict verdict{static_cast<float>(norm), 0.0f, 1.0f};
   if (norm <= DBL_MAX) {
     const bool clips = job.clip > 0 && norm > job.clip;
@@ -55,12 +85,14 @@ AMAXIS_PORTABLE void record_verdict(const DecideJob& job, double sum_of_squares)
 
 namespace cpu {
 void sum_squares(Context& ctx, const GradientBatch& batch, double* sums);
+void share_sums(Context& ctx, const DecideJob& job);
 void decide_step(Context& ctx, const DecideJob& job);
 void apply_verdict(Context& ctx, const GradientBatch& batch, const Verdict* verdict);
 }  // namespace cpu
 
 namespace cuda {
 void sum_squares(Context& ctx, const GradientBatch& batch, double* sums);
+void share_sums(Context& ctx, const DecideJob& job);
 void decide_step(Context& ctx, const DecideJob& job);
 void apply_verdict(Context& ctx, const GradientBatch& batch, const Verdict* verdict);
 }  // namespace cuda

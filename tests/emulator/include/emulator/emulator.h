@@ -11,6 +11,7 @@ struct Counters {
   int64_t live_allocations = 0;  // those not yet freed
   int64_t launches = 0;          // our kernels
   int64_t matmuls = 0;           // cublasLtMatmul
+  int64_t collectives = 0;       // ncclAllReduce
   int64_t heuristic_queries = 0;
   int64_t host_synchronizations = 0;  // calls that make the host wait for all queued work
   int64_t event_waits = 0;            // waits for one earlier point of a stream
@@ -27,7 +28,7 @@ int compute_capability();
 void set_compute_capability(int capability);
 
 // cuBLASLt's heuristic may find no algorithm for a valid request. When set, it finds none for
-// anything but a plain product: no bias, no vector scales, no alpha on the device.
+// anything but a plain product: no bias, no vector or block scales, no alpha on the device.
 void set_plain_matmuls_only(bool enabled);
 
 // Why the latest refused call or faulting kernel failed. Also printed to stderr.

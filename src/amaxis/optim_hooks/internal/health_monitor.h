@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "amaxis/core/transfer.h"
+#include "amaxis/layers/linear.h"
+#include "amaxis/optim_hooks/health.h"
+
+namespace amaxis {
+
+/// Has the layers measure every Nth step, and brings their figures to the host behind the stream.
+class HealthMonitor {
+ public:
+  /// Borrows the list of layers.
+  HealthMonitor(Context& ctx, std::span<Linear* const> layers, std::int64_t every);
+
+  /// Takes the step count from the layers' state, and forgets a step that is half measured. Waits
+  /// for the stream.
+  void restart(Context& ctx);
+  void end_step(Context& ctx);
+
+  /// The oldest report that is unread.
+  std::optional<HealthReport> take(bool wait);
+
+ private:
+  struct Slot {
+    Transfer table;
+    std::int64_t step = 0;
+  };
+
+  bool is_due(std::int64_t step) const { return step % every_ == 0; }
+  void allocate(Context& ctx);
+  void begin_step(Context& ctx);
+
+  std::span<Linear* const> layers_;
+  std::int64_t every_;
+  std::int64_t steps_done_ = 0;
+  std::shared_ptr<const Tensor> table_;  // as HealthProbe has it
+  std::vector<Slot> slots_;              // a ring
+  std::int64_t written_ = 0;
+  std::int64_t read_ = 0;
+};
+
+}  // namespace amaxis

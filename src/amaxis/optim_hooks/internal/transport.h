@@ -1,0 +1,18 @@
+#pragma once
+
+#include "amaxis/optim_hooks/rank_group.h"
+
+namespace amaxis {
+
+struct RankGroup::Impl {
+  virtual ~Impl() = default;
+  /// The tensors are validated, but may be empty.
+  virtual void all_reduce(Context& ctx, std::span<const TensorView> tensors,
+                          Reduction reduction) = 0;
+};
+
+/// Each exists only in a build that has the library.
+std::shared_ptr<RankGroup::Impl> make_mpi_transport(const void* handle, std::size_t bytes);
+std::shared_ptr<RankGroup::Impl> make_nccl_transport(ncclComm* communicator);
+
+}  // namespace amaxis

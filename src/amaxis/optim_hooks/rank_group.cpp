@@ -1,0 +1,72 @@
+#include "amaxis/optim_hooks/rank_group.h"
+
+#include <utility>
+
+#include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/config.h"
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/optim_hooks/internal/transport.h"
+
+namespace amaxis {
+namespace {
+
+class CallbackTransport final : public RankGroup::Impl {
+ public:
+  explicit CallbackTransport(RankGroup::AllReduce callback) : callback_(std::move(callback)) {}
+
+  void all_reduce(Context& ctx, std::span<const TensorView> tensors, Reduction reduction) override {
+    for (const TensorView& values : tensors) {
+      if (values.elements() > 0) callback_(ctx, values, reduction);
+    }
+  }
+
+ private:
+  RankGroup::AllReduce callback_;
+};
+
+}  // namespace
+
+RankGroup::RankGroup(AllReduce all_reduce) {
+  if (!all_reduce) fail("RankGroup: all_reduce: expected a function, got an empty one");
+  impl_ = std::make_shared<CallbackTransport>(std::move(all_reduce));
+}
+
+bool RankGroup::has_nccl() {
+  return AMAXIS_WITH_NCCL != 0;
+}
+
+bool RankGroup::has_mpi() {
+  return AMAXIS_WITH_MPI != 0;
+}
+
+RankGroup RankGroup::nccl([[maybe_unused]] ncclComm* communicator) {
+  RankGroup group;
+  if constexpr (AMAXIS_WITH_NCCL) group.impl_ = make_nccl_transport(communicator);
+  if (!group)
+    fail("RankGroup::nccl: amaxis was built without NCCL; rebuild it, or pass a callback");
+  return group;
+}
+
+RankGroup RankGroup::mpi_from_handle([[maybe_unused]] const void* handle,
+                                     [[maybe_unused]] std::size_t bytes) {
+  RankGroup group;
+  if constexpr (AMAXIS_WITH_MPI) group.impl_ = make_mpi_transport(handle, bytes);
+  if (!group) fail("RankGroup::mpi: amaxis was built without MPI; rebuild it, or pass a callback");
+  return group;
+}
+
+void RankGroup::all_reduce(Context& ctx, const TensorView& values, Reduction reduction) const {
+  all_reduce(ctx, std::span(&values, 1), reduction);
+}
+
+void RankGroup::all_reduce(Context& ctx, std::span<const TensorView> tensors,
+                           Reduction reduction) const {
+  const Check check(ctx, "all_reduce");
+  if (reduction > Reduction::sum) check.refuse("reduction", "max or sum", "another value");
+  for (const TensorView& values : tensors) {
+    check.output("values", values).dtype(DType::f32).contiguous();
+  }
+  if (impl_) impl_->all_reduce(ctx, tensors, reduction);
+}
+
+}  // namespace amaxis

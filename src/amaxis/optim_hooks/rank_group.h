@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <type_traits>
+
+#include "amaxis/core/context.h"
+#include "amaxis/core/tensor_view.h"
+
+struct ncclComm;
+
+namespace amaxis {
+
+enum class Reduction : std::uint8_t { max, sum };
+
+/// Some of a job's ranks, and the loop's own way to reduce over them. Cheap to copy. A communicator
+/// is borrowed, and must outlive the group's last use.
+class RankGroup {
+ public:
+  /// Reduces contiguous FP32 `values` on the context's device in place, so that every rank has the
+  /// same bits. On a GPU it must be ordered with `ctx.stream()`.
+  using AllReduce = std::function<void(Context& ctx, const TensorView& values, Reduction)>;
+
+  /// This rank alone.
+  RankGroup() = default;
+  explicit RankGroup(AllReduce all_reduce);
+
+  /// Over an `ncclComm_t`, on the context's stream.
+  static RankGroup nccl(ncclComm* communicator);
+
+  /// Over an `MPI_Comm`, whose type differs among MPI libraries. A GPU's values go through the
+  /// host, which waits for the stream.
+  template <typename MpiComm>
+    requires std::is_scalar_v<MpiComm>
+  static RankGroup mpi(MpiComm communicator) {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the handle may be a pointer
+    return mpi_from_handle(static_cast<const void*>(&communicator), sizeof communicator);
+  }
+
+  /// Whether this build has them. If not, the functions above refuse.
+  static bool has_nccl();
+  static bool has_mpi();
+
+  /// False for this rank alone.
+  explicit operator bool() const { return impl_ != nullptr; }
+
+  /// In place, on contiguous FP32 tensors. Every rank of the group makes the same call.
+  void all_reduce(Context& ctx, const TensorView& values, Reduction reduction) const;
+  void all_reduce(Context& ctx, std::span<const TensorView> tensors, Reduction reduction) const;
+
+  /// For the library's own transports; not part of the API.
+  struct Impl;
+
+ private:
+  static RankGroup mpi_from_handle(const void* handle, std::size_t bytes);
+
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace amaxis

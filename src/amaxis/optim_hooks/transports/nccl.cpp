@@ -1,0 +1,66 @@
+#include <nccl.h>
+
+#include "amaxis/core/cuda/device.h"
+#include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/optim_hooks/internal/transport.h"
+
+namespace amaxis {
+namespace {
+
+void check_nccl(ncclResult_t status, const char* what) {
+  if (status != ncclSuccess) fail("{}: {}", what, ncclGetErrorString(status));
+}
+
+class NcclTransport final : public RankGroup::Impl {
+ public:
+  explicit NcclTransport(ncclComm_t communicator) : communicator_(communicator) {
+    int index = 0;
+    check_nccl(ncclCommCuDevice(communicator, &index), "ncclCommCuDevice");
+    device_ = Device::cuda(index);
+  }
+
+  void all_reduce(Context& ctx, std::span<const TensorView> tensors, Reduction reduction) override {
+    if (ctx.device() != device_) {
+      Check(ctx, "all_reduce")
+          .refuse("ctx", "a context on the NCCL communicator's device, " + to_string(device_),
+                  "one on " + to_string(ctx.device()));
+    }
+    const cuda::DeviceGuard guard(device_.index());
+    note_kernel(ctx, "nccl_all_reduce");
+    // A group lets NCCL fuse the tensors' launches. It must be ended even after an error.
+    check_nccl(ncclGroupStart(), "ncclGroupStart");
+    ncclResult_t status = ncclSuccess;
+    for (const TensorView& values : tensors) {
+      if (status != ncclSuccess || values.elements() == 0) continue;
+      status = ncclAllReduce(values.data(), values.data(), values.elements(), ncclFloat32,
+                             reduction == Reduction::max ? ncclMax : ncclSum, communicator_,
+                             cuda::stream_of(ctx));
+    }
+    const ncclResult_t ended = ncclGroupEnd();
+    check_nccl(status, "ncclAllReduce");
+    check_nccl(once_queued(ended), "ncclGroupEnd");
+  }
+
+ private:
+  // A non-blocking communicator returns before the work is on the stream.
+  ncclResult_t once_queued(ncclResult_t status) const {
+    while (status == ncclInProgress) {
+      check_nccl(ncclCommGetAsyncError(communicator_, &status), "ncclCommGetAsyncError");
+    }
+    return status;
+  }
+
+  ncclComm_t communicator_;
+  Device device_;
+};
+
+}  // namespace
+
+std::shared_ptr<RankGroup::Impl> make_nccl_transport(ncclComm* communicator) {
+  if (communicator == nullptr) fail("RankGroup::nccl: expected a communicator, got null");
+  return std::make_shared<NcclTransport>(communicator);
+}
+
+}  // namespace amaxis

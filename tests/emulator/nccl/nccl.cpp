@@ -1,0 +1,182 @@
+// The stand-in for NCCL. Ranks are processes of one machine, each with an emulated GPU of its own,
+// and they meet in shared memory. Where the real library would hang or corrupt, this one refuses.
+#include <fcntl.h>
+#include <nccl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <random>
+
+#include "../src/allocations.h"
+#include "../src/device.h"
+#include "emulator/kernel_launch.h"
+
+namespace amaxis::emulator {
+namespace {
+
+constexpr int kMaxRanks = 8;
+constexpr size_t kChunk = 1 << 14;
+
+// What a rank shows the others during a collective.
+struct Seat {
+  size_t count;
+  ncclRedOp_t operation;
+  float values[kChunk];
+};
+
+struct Meeting {
+  int is_open;  // set by rank 0 once the barrier is made
+  pthread_barrier_t barrier;
+  Seat seats[kMaxRanks];
+};
+
+int group_depth = 0;
+
+ncclResult_t refuse_with(ncclResult_t status, const char* reason) {
+  explain("NCCL: %s", reason);
+  return status;
+}
+
+Meeting* map_meeting(const char* name) {
+  const int file = shm_open(name, O_CREAT | O_RDWR, 0600);
+  if (file < 0) return nullptr;
+  void* memory = ftruncate(file, sizeof(Meeting)) != 0
+                     ? MAP_FAILED
+                     : mmap(nullptr, sizeof(Meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  return memory == MAP_FAILED ? nullptr : static_cast<Meeting*>(memory);
+}
+
+void open_meeting(Meeting& meeting, int ranks) {
+  pthread_barrierattr_t attributes;
+  pthread_barrierattr_init(&attributes);
+  pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_barrier_init(&meeting.barrier, &attributes, ranks);
+  __atomic_store_n(&meeting.is_open, 1, __ATOMIC_RELEASE);
+}
+
+}  // namespace
+}  // namespace amaxis::emulator
+
+using namespace amaxis::emulator;
+
+struct ncclComm {
+  // False on every rank if their calls differ.
+  bool all_reduce(const float* from, float* to, size_t count, ncclRedOp_t operation) const {
+    Seat& own = meeting->seats[rank];
+    own.count = count;
+    own.operation = operation;
+    size_t first = 0;
+    do {
+      const size_t length = std::min(count - first, kChunk);
+      std::copy_n(from + first, length, own.values);
+      pthread_barrier_wait(&meeting->barrier);
+      const bool agree = std::all_of(meeting->seats, meeting->seats + ranks, [&](const Seat& seat) {
+        return seat.count == count && seat.operation == operation;
+      });
+      for (size_t i = 0; agree && i < length; ++i) {
+        to[first + i] = reduced(i, operation);
+      }
+      pthread_barrier_wait(&meeting->barrier);
+      if (!agree) return false;
+      first += length;
+    } while (first < count);
+    return true;
+  }
+
+  // A float max drops NaN, as NCCL's does.
+  float reduced(size_t index, ncclRedOp_t operation) const {
+    float result = meeting->seats[0].values[index];
+    for (int other = 1; other < ranks; ++other) {
+      const float value = meeting->seats[other].values[index];
+      result = operation == ncclMax ? std::fmax(result, value) : result + value;
+    }
+    return result;
+  }
+
+  Meeting* meeting;
+  int ranks;
+  int rank;
+};
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  switch (result) {
+    case ncclSuccess: return "no error";
+    case ncclInvalidArgument: return "invalid argument";
+    case ncclInvalidUsage: return "invalid usage";
+    default: return "unhandled system error";
+  }
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
+  std::snprintf(uniqueId->internal, sizeof uniqueId->internal, "/amaxis-nccl-%d-%08x", getpid(),
+                std::random_device()());
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
+  if (nranks > kMaxRanks || rank < 0 || rank >= nranks) {
+    return refuse_with(ncclInvalidArgument, "the rank or the number of ranks is out of range");
+  }
+  Meeting* meeting = map_meeting(commId.internal);
+  if (meeting == nullptr) return refuse_with(ncclSystemError, "there is no shared memory");
+  if (rank == 0) open_meeting(*meeting, nranks);
+  while (__atomic_load_n(&meeting->is_open, __ATOMIC_ACQUIRE) == 0) {
+    usleep(100);
+  }
+  pthread_barrier_wait(&meeting->barrier);
+  if (rank == 0) shm_unlink(commId.internal);
+  *comm = new ncclComm{meeting, nranks, rank};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  munmap(comm->meeting, sizeof(Meeting));
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t /*comm*/, int* device) {
+  *device = 0;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* asyncError) {
+  *asyncError = ncclSuccess;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (group_depth == 0) return refuse_with(ncclInvalidUsage, "no group was started");
+  --group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  const auto lock = lock_device();
+  if (datatype != ncclFloat32 || (op != ncclMax && op != ncclSum)) {
+    return refuse_with(ncclInvalidArgument, "this type or operation is not emulated");
+  }
+  for (const void* buffer : {sendbuff, static_cast<const void*>(recvbuff)}) {
+    if (space_of(buffer, count * sizeof(float)) == Space::kDevice) continue;
+    return refuse_with(ncclInvalidArgument, "a buffer is not within device memory");
+  }
+  const cudaError_t error = enqueue(stream, [=] {
+    ++mutable_counters().collectives;
+    const bool agree = comm->all_reduce(static_cast<const float*>(sendbuff),
+                                        static_cast<float*>(recvbuff), count, op);
+    return agree ? cudaSuccess : refuse(cudaErrorLaunchFailure, "NCCL: the ranks' calls differ");
+  });
+  return error == cudaSuccess ? ncclSuccess : ncclInvalidUsage;
+}

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "amaxis/optim_hooks/rank_group.h"
+
+namespace amaxis::tools {
+
+/// This process's place in a data-parallel run. By default it is alone.
+struct Ranks {
+  int rank = 0;
+  int count = 1;
+  RankGroup group{};  // on the training device
+
+  bool leads() const { return rank == 0; }
+};
+
+}  // namespace amaxis::tools
