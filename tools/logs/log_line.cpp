@@ -1,0 +1,152 @@
+#include "logs/log_line.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "amaxis/core/error.h"
+
+namespace amaxis::tools {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kMaxDepth = 32;
+constexpr std::size_t kMaxNameBytes = 1024;  // as for a Linear
+constexpr double kMaxCount = 1e15;           // exact in a double
+constexpr double kMaxNumber = 1e300;         // so that sums and spans stay finite
+
+// Checked before parsing, since a tree of nothing but brackets takes far more memory than its text.
+void check_depth(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    if (letter == '\\') ++i;
+    if (letter == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (letter == '[' || letter == '{') ++depth;
+    if (letter == ']' || letter == '}') --depth;
+    if (depth > kMaxDepth) throw Error(fmt::format("nested deeper than {}", kMaxDepth));
+  }
+}
+
+[[noreturn]] void refuse(std::string_view key, std::string_view expected, const Json& got) {
+  constexpr std::size_t kLongest = 40;
+  std::string text = got.dump(-1, ' ', /*ensure_ascii=*/true);
+  if (text.size() > kLongest) text = text.substr(0, kLongest) + "...";
+  throw Error(fmt::format("{}: expected {}, got {}", key, expected, text));
+}
+
+const Json& member(const Json& object, const char* key) {
+  const auto found = object.find(key);
+  if (found == object.end()) throw Error(fmt::format("{}: missing", key));
+  return *found;
+}
+
+double number(const Json& object, const char* key, double least, double most = kMaxNumber) {
+  const Json& value = member(object, key);
+  if (value.is_null()) return NAN;
+  if (!value.is_number()) refuse(key, "a number or null", value);
+  const auto result = value.get<double>();
+  if (result < least || result > most) refuse(key, fmt::format("{} to {}", least, most), value);
+  return result;
+}
+
+std::int64_t count(const Json& object, const char* key) {
+  const Json& value = member(object, key);
+  const double result = value.is_number() ? value.get<double>() : -1.0;
+  if (result < 0 || result > kMaxCount || result != std::floor(result)) {
+    refuse(key, "a whole number from 0 to 1e15", value);
+  }
+  return static_cast<std::int64_t>(result);
+}
+
+std::string layer_name(const Json& entry) {
+  const Json& value = member(entry, "layer");
+  std::string name = value.is_string() ? value.get<std::string>() : "";
+  if (name.empty() || name.size() > kMaxNameBytes) {
+    refuse("layer", fmt::format("a name of 1 to {} bytes", kMaxNameBytes), value);
+  }
+  return name;
+}
+
+Role role_of(const Json& entry) {
+  const Json& value = member(entry, "role");
+  for (const Role role : kRoles) {
+    if (value.is_string() && value.get_ref<const std::string&>() == to_string(role)) return role;
+  }
+  refuse("role", R"("input", "weight" or "grad")", value);
+}
+
+Reading read_reading(const Json& entry, std::int64_t step) {
+  return {.step = step,
+          .amax = number(entry, "amax", 0),
+          .scale = number(entry, "scale", 0),
+          .limit = number(entry, "limit", 0),
+          .saturated = number(entry, "saturated", 0, 1),
+          .flushed = number(entry, "flushed", 0, 1),
+          .error = number(entry, "error", 0),
+          .nans = count(entry, "nans"),
+          .infinities = count(entry, "infinities")};
+}
+
+std::vector<HealthEntry> read_health(const Json& list, std::int64_t step) {
+  if (!list.is_array()) refuse("health", "a list", list);
+  std::vector<HealthEntry> health;
+  for (const Json& entry : list) {
+    if (!entry.is_object()) refuse(fmt::format("health[{}]", health.size()), "an object", entry);
+    try {
+      health.push_back({layer_name(entry), role_of(entry), read_reading(entry, step)});
+    } catch (const Error& error) {
+      throw Error(fmt::format("health[{}].{}", health.size(), error.what()));
+    }
+  }
+  return health;
+}
+
+LoggedStep read_step(const Json& line) {
+  LoggedStep step{count(line, "step"), number(line, "loss", -kMaxNumber), NAN, false};
+  if (line.contains("tokens_per_second")) {
+    step.tokens_per_second = number(line, "tokens_per_second", 0);
+  }
+  if (const auto skipped = line.find("skipped"); skipped != line.end()) {
+    if (!skipped->is_boolean()) refuse("skipped", "true or false", *skipped);
+    step.skipped = skipped->get<bool>();
+  }
+  return step;
+}
+
+LogLine read_object(const Json& object) {
+  LogLine line;
+  if (object.contains("validation_loss")) {
+    line.validation_loss = number(object, "validation_loss", -kMaxNumber);
+    if (!object.contains("step")) return line;
+  }
+  line.step = read_step(object);
+  if (object.contains("recipe")) line.recipe = object["recipe"].dump();
+  if (object.contains("health")) line.health = read_health(object["health"], line.step->step);
+  return line;
+}
+
+}  // namespace
+
+std::optional<LogLine> parse_log_line(std::string_view text) {
+  check_depth(text);
+  try {
+    const Json object = Json::parse(text);
+    if (!object.is_object()) refuse("not a line of a log", "a JSON object", object);
+    return read_object(object);
+  } catch (const Json::parse_error& error) {
+    if (error.byte > text.size()) return std::nullopt;
+    throw Error(fmt::format("not valid JSON in UTF-8, at byte {}", error.byte));
+  } catch (const Json::out_of_range&) {
+    throw Error("a number is too large");
+  }
+}
+
+std::string json_quoted(const std::string& text) {
+  return Json(text).dump(-1, ' ', /*ensure_ascii=*/true);
+}
+
+}  // namespace amaxis::tools
