@@ -25,6 +25,18 @@ struct InspectFlags {
 };
 int run_inspect(const InspectFlags& flags);
 
+struct ReportFlags {
+  std::vector<std::string> logs;
+  std::string output;
+};
+int run_report(const ReportFlags& flags);
+
+struct AdviseFlags {
+  std::string log;
+  std::string output = "-";
+};
+int run_advise(const AdviseFlags& flags);
+
 struct CheckFlags {
   DeviceFlags device;
   std::vector<std::string> paths;

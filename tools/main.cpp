@@ -106,6 +106,19 @@ int run(int argc, char** argv) {
   add_file(inspect_command, "checkpoint", inspect.checkpoint, "Checkpoint")->required();
   inspect_command.add_flag("--json", inspect.json, "Print JSON");
 
+  ReportFlags report;
+  CLI::App& report_command = *app.add_subcommand("report", "Draw training logs on one HTML page");
+  report_command.add_option("logs", report.logs, "Logs of amaxis train")
+      ->type_name("FILE")
+      ->required();
+  add_file(report_command, "--output", report.output, "The page")->required();
+
+  AdviseFlags advise;
+  CLI::App& advise_command =
+      *app.add_subcommand("advise", "Write a recipe for the layers that clip or underflow");
+  add_file(advise_command, "log", advise.log, "Log of amaxis train --health-every N")->required();
+  add_file(advise_command, "--output", advise.output, "The recipe (default: standard output)");
+
   CheckFlags check;
   CLI::App& check_command = *app.add_subcommand("check", "Test this machine's kernels");
   add_device_flags(check_command, check.device);
@@ -132,6 +145,8 @@ int run(int argc, char** argv) {
   if (train_command.parsed()) return run_train(train);
   if (recipe_command.parsed()) return run_recipe(recipe);
   if (inspect_command.parsed()) return run_inspect(inspect);
+  if (report_command.parsed()) return run_report(report);
+  if (advise_command.parsed()) return run_advise(advise);
   if (check_command.parsed()) return run_check(check);
   if (bench_command.parsed()) return run_bench(bench);
   if (devices_command.parsed()) return run_devices();

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "amaxis/recipe/recipe.h"
+
+namespace amaxis::tools {
+
+struct LayerOverride {
+  std::string layer;
+  LayerRecipe settings;
+  std::string description;
+};
+
+/// The recipe's JSON, with an override after its own for each of `added`. An override matches only
+/// its layer, and names only the scaling, formats, margin and strategy that change.
+std::string with_overrides(const Recipe& recipe, const std::vector<LayerOverride>& added);
+
+}  // namespace amaxis::tools
