@@ -5,8 +5,8 @@ from typing import Any
 
 from test_report import LogTest, Row, lines, reading, step
 
-CLIPS = {"amax": 3 * 4.48, "saturated": 0.01, "error": 0.1}
-UNDERFLOWS = {"flushed": 0.08}
+CLIPS: Row = {"amax": 3 * 4.48, "saturated": 0.01, "error": 0.1}
+UNDERFLOWS: Row = {"flushed": 0.08}
 
 
 class Advise(LogTest):
@@ -77,8 +77,8 @@ class Advise(LogTest):
         healthy = [step(number, reading()) for number in range(1, 30)]
         for mild in (CLIPS, UNDERFLOWS):
             self.assertEqual(self.advise(*healthy, step(30, reading(**mild))), [])
-        for severe in ({**CLIPS, "error": 0.5}, {"flushed": 0.5}):
-            self.assertEqual(len(self.advise(*healthy, step(30, reading(**severe)))), 1)
+        for severe in (reading(amax=9, saturated=0.01, error=0.5), reading(flushed=0.5)):
+            self.assertEqual(len(self.advise(*healthy, step(30, severe))), 1)
             self.assertIn("in 1 of 30 readings; at step 30", self.said)
 
     def test_non_finite_values_are_named_but_not_cured(self) -> None:

@@ -206,6 +206,7 @@ class Files(LogTest):
             (bytes(range(256)), "line 1: expected UTF-8 text"),
             (b"[" * 100_000, "line 1: nested deeper than 32"),
             (b"x" * (17 << 20), "line 1: longer than 16 MiB"),
+            (b'{"loss": NaN}', 'line 1: not valid JSON in UTF-8 at byte 10, near \'{"loss": NaN'),
             (b"[1]", "line 1: not a line of a log"),
             (b'{"step": 1e999}', "line 1: a number is too large"),
             (b'{"loss": 1}', "line 1: step: missing"),

@@ -139,7 +139,9 @@ std::optional<LogLine> parse_log_line(std::string_view text) {
     return read_object(object);
   } catch (const Json::parse_error& error) {
     if (error.byte > text.size()) return std::nullopt;
-    throw Error(fmt::format("not valid JSON in UTF-8, at byte {}", error.byte));
+    constexpr std::size_t kAround = 12;
+    const auto near = text.substr(error.byte - std::min(error.byte, kAround), 2 * kAround);
+    throw Error(fmt::format("not valid JSON in UTF-8 at byte {}, near '{}'", error.byte, near));
   } catch (const Json::out_of_range&) {
     throw Error("a number is too large");
   }

@@ -92,7 +92,9 @@ std::string range_charts(const Log& log) {
   summaries.reserve(log.layers.size());
   for (const LoggedLayer& layer : log.layers)
     summaries.push_back(summarize(layer));
-  std::ranges::stable_sort(summaries, std::greater(), &Summary::trouble);
+  std::ranges::sort(summaries, [](const Summary& a, const Summary& b) {
+    return a.trouble() != b.trouble() ? a.trouble() > b.trouble() : a.layer < b.layer;
+  });
 
   std::string html = fmt::format(
       "<h3>Amax against scale</h3><p class='keys'><span>{}amax</span> <span>{}limit: the scale "
