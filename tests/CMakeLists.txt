@@ -35,6 +35,15 @@ if(AMAXIS_WITH_CUDA)
   add_subdirectory(emulator)
 endif()
 
+# Open MPI on this machine alone: through shared memory, with more ranks than cores, as any user.
+set(local_mpi_environment OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+  OMPI_MCA_btl_vader_single_copy_mechanism=none OMPI_MCA_mpi_yield_when_idle=1
+  OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  OMPI_MCA_hwloc_base_binding_policy=none OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
+if(AMAXIS_WITH_MPI)
+  add_subdirectory(ranks)
+endif()
+
 # The commands, run as users run them.
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 file(GLOB command_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cli cli/test_*.py)
@@ -42,9 +51,15 @@ list(TRANSFORM command_tests REPLACE "^test_(.*)\\.py$" "\\1")
 if(NOT TARGET amaxis-emulated)
   list(REMOVE_ITEM command_tests emulated)
 endif()
+set(command_environment AMAXIS_BIN=$<TARGET_FILE_DIR:amaxis-command>)
+if(AMAXIS_WITH_MPI)
+  list(APPEND command_environment AMAXIS_MPIEXEC=${MPIEXEC_EXECUTABLE} ${local_mpi_environment})
+endif()
+if(AMAXIS_WITH_NCCL AND TARGET amaxis-emulated)
+  list(APPEND command_environment AMAXIS_EMULATED_NCCL=1)
+endif()
 foreach(name IN LISTS command_tests)
   add_test(NAME cli-${name} COMMAND Python3::Interpreter -B -m unittest test_${name}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
-  set_tests_properties(cli-${name} PROPERTIES
-    ENVIRONMENT AMAXIS_BIN=$<TARGET_FILE_DIR:amaxis-command>)
+  set_tests_properties(cli-${name} PROPERTIES ENVIRONMENT "${command_environment}")
 endforeach()

@@ -26,6 +26,15 @@ def recipe(name: str) -> Path:
     return ROOT / "configs" / f"{name}.json"
 
 
+def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """A safetensors file's header, and each tensor's bytes."""
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    places = {name: entry["data_offsets"] for name, entry in header.items() if "shape" in entry}
+    return header, {name: content[start + at[0] : start + at[1]] for name, at in places.items()}
+
+
 class CommandTest(unittest.TestCase):
     def setUp(self) -> None:
         scratch = tempfile.TemporaryDirectory()

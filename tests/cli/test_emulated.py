@@ -14,6 +14,8 @@ class Emulated(CommandTest):
             ("current", 89, "attention"),
             ("delayed", 90, "gated_delta"),
             ("delayed", 80, "kda"),
+            ("rowwise", 90, "attention"),
+            ("block", 90, "attention"),
         ):
             flags = ("--recipe", recipe(name), "--blocks", mixer, *SHORT)
             self.train(*flags, "--log", "cpu")

@@ -4,9 +4,9 @@ import json
 import signal
 import subprocess
 
-from harness import PROGRAMS, CommandTest, recipe
+from harness import PROGRAMS, ROOT, CommandTest, read_tensors, recipe
 
-RECIPES = ("bf16", "current", "delayed")
+RECIPES = ("bf16", "current", "delayed", "rowwise", "block")
 
 
 class Training(CommandTest):
@@ -102,6 +102,13 @@ class Resuming(CommandTest):
         process.kill()
         process.wait()
         self.assert_goes_on_identically(*flags)
+
+    def test_a_version_1_checkpoint_opens_whole(self) -> None:
+        fixture = ROOT / "tests" / "fixtures" / "train_v1.safetensors"
+        flags = ("--width", 4, "--heads", 1, "--stop-after", 3, "--resume", fixture)
+        self.train(*flags, "--checkpoint", "ckpt")
+        self.assertEqual(self.saved_step(), 3)
+        self.assertEqual(read_tensors(self.folder / "ckpt")[1], read_tensors(fixture)[1])
 
     def test_the_recipe_and_the_schedule_may_change(self) -> None:
         self.train("--recipe", recipe("bf16"), "--checkpoint", "ckpt", "--log", "log")

@@ -1,6 +1,7 @@
 // What the CUDA back end asks of the runtime and of cuBLASLt, which only the emulator can count.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "amaxis/core/error.h"
 #include "amaxis/fp8/quantize.h"
 #include "amaxis/fp8/scaled_mm.h"
+#include "amaxis/layers/linear.h"
 #include "emulator_fixture.h"
 
 namespace amaxis::emulator {
@@ -72,6 +74,38 @@ TEST_F(EmulatedBackend, OurOwnKernelFinishesWhatTheHeuristicTurnsDown) {
     EXPECT_EQ(staged.run().back(), "matmul_finish");
     EXPECT_EQ(to_floats(staged.ctx, staged.c), to_floats(direct.ctx, direct.c));
   }
+}
+
+// The kernels of a forward and backward pass whose weight is already cast, and its dW.
+std::pair<Names, std::vector<float>> linear_pass(Scaling scaling) {
+  Product source(DType::bf16);
+  Context& ctx = source.ctx;
+  const Tensor weight = source.filled(DType::f32, {144, 272}, 3);
+  const Tensor x = source.filled(DType::bf16, {160, 272}, 5);
+  const Tensor y(ctx, DType::bf16, {160, 144});
+  const Tensor dw(ctx, DType::f32, weight.shape());
+  Linear linear(ctx, LayerRecipe{.scaling = scaling, .power_of_two_scale = true}, "up", weight);
+  linear.refresh_weight(ctx);
+  Names kernels;
+  ctx.observe_kernels([&](std::string_view name) { kernels.emplace_back(name); });
+  linear.backward(ctx, linear.forward(ctx, x, y), y, {.input = x, .weight = dw});
+  ctx.observe_kernels({});
+  return {kernels, to_floats(ctx, dw)};
+}
+
+TEST_F(EmulatedBackend, FinerScalesGoStraightToTheLibraryWhereItHasTheModes) {
+  const std::string lines = "fp8_line_amaxes", cast = "fp8_quantize_blocks",
+                    product = "cublaslt_fp8";
+  set_compute_capability(90);
+  EXPECT_EQ(linear_pass(Scaling::rowwise).first,
+            (Names{lines, cast, product, lines, cast, product, product}));
+  const auto [kernels, dw] = linear_pass(Scaling::block);
+  EXPECT_EQ(kernels, (Names{cast, product, cast, product, product}));
+
+  set_plain_matmuls_only(true);
+  const auto [own_kernels, own_dw] = linear_pass(Scaling::block);
+  EXPECT_EQ(std::ranges::count(own_kernels, "block_matmul"), 3);
+  EXPECT_EQ(own_dw, dw);
 }
 
 TEST_F(EmulatedBackend, RepeatedWorkNeitherAllocatesNorWaitsNorPlansAgain) {

@@ -8,7 +8,8 @@ namespace {
 using EmulatedSteadyState = EmulatorTest;
 
 TEST_F(EmulatedSteadyState, StepsNeitherAllocateNorSynchronizeNorPlanAgain) {
-  for (const Scaling scaling : {Scaling::none, Scaling::current, Scaling::delayed}) {
+  for (const Scaling scaling :
+       {Scaling::none, Scaling::current, Scaling::delayed, Scaling::block}) {
     Context ctx(Device::cuda());
     test::SmallTrainer small(ctx, scaling);
     small.run(1);

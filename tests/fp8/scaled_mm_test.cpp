@@ -14,14 +14,21 @@ struct Problem {
   DType format_b = DType::e4m3;
   bool transpose_a = false;
   bool transpose_b = true;
-  bool row_scales = false;
-  bool column_scales = false;
+  ScalePer scales_a = ScalePer::tensor;
+  ScalePer scales_b = ScalePer::tensor;
   DType result = DType::f32;
   bool bias = false;
   bool accumulate = false;
   std::int64_t padding = 0;  // unused NaN columns after each stored row
   Strategy strategy = Strategy::automatic;
 };
+
+// Of an operand's scales, as [outer, k].
+Shape scale_shape(ScalePer per, std::int64_t outer, std::int64_t k) {
+  const auto blocks = [](std::int64_t size) { return (size + kScaleBlock - 1) / kScaleBlock; };
+  if (per == ScalePer::tile) return {blocks(outer), blocks(k)};
+  return {per == ScalePer::tensor ? 1 : outer, per == ScalePer::run ? blocks(k) : 1};
+}
 
 class ScaledMm : public DeviceTest {
  protected:
@@ -35,10 +42,10 @@ class ScaledMm : public DeviceTest {
         .slice(1, 0, columns);
   }
 
-  ScaledOperand operand(DType format, const Shape& shape, bool transpose, const Shape& scale_shape,
+  ScaledOperand operand(DType format, const Shape& shape, bool transpose, const Shape& scales,
                         std::int64_t padding) {
     return {padded(format, shape[transpose ? 1 : 0], shape[transpose ? 0 : 1], padding),
-            padded(DType::f32, scale_shape[0], scale_shape[1], 0), transpose};
+            padded(DType::f32, scales[0], scales[1], 0), transpose};
   }
 
   reference::Matrix read(const TensorView& view) { return reference::read(ctx(), view); }
@@ -47,15 +54,19 @@ class ScaledMm : public DeviceTest {
   }
 
   void expect_reference(const Problem& p) {
-    const auto a =
-        operand(p.format_a, {p.m, p.k}, p.transpose_a, {p.row_scales ? p.m : 1, 1}, p.padding);
-    const auto b =
-        operand(p.format_b, {p.k, p.n}, p.transpose_b, {1, p.column_scales ? p.n : 1}, p.padding);
+    const auto a = operand(p.format_a, {p.m, p.k}, p.transpose_a, scale_shape(p.scales_a, p.m, p.k),
+                           p.padding);
+    const Shape of_b = scale_shape(p.scales_b, p.n, p.k);
+    const auto b = operand(p.format_b, {p.k, p.n}, p.transpose_b, {of_b[1], of_b[0]}, p.padding);
     const TensorView bias = p.bias ? padded(DType::bf16, 1, p.n, 0).reshape({p.n}) : TensorView();
     const TensorView c = p.accumulate ? padded(p.result, p.m, p.n, p.padding)
                                       : kept_.emplace_back(poisoned(p.result, {p.m, p.n}));
-    reference::Matrix expected =
-        reference::scaled_mm(logical(a), logical(b), read(a.scale), read(b.scale));
+    const reference::Matrix a_scales = reference::spread_scales(read(a.scale), p.m, p.k);
+    const reference::Matrix b_scales =
+        reference::spread_scales(read(b.scale).transpose(), p.n, p.k);
+    const reference::Matrix a_values = logical(a).cwiseProduct(a_scales);
+    const reference::Matrix b_values = logical(b).cwiseProduct(b_scales.transpose());
+    reference::Matrix expected = a_values * b_values;
     if (p.bias) expected += read(bias).replicate(p.m, 1);
     if (p.accumulate) expected += read(c);
 
@@ -88,10 +99,11 @@ TEST_P(ScaledMm, RandomSizesAndOptions) {
   const std::int64_t sizes[] = {0, 1, 2, 7, 16, 31, 48, 65, 100};
   const auto size = [&] { return sizes[random() % std::size(sizes)]; };
   const auto flip = [&] { return random() % 2 == 0; };
+  const auto per = [&] { return static_cast<ScalePer>(random() % 4); };
   for (int trial = 0; trial < 80; ++trial) {
     expect_reference({size(), size(), size(), kFp8Types[flip()], kFp8Types[flip()], flip(), flip(),
-                      flip(), flip(), kFloatTypes[random() % 3], flip(), flip(),
-                      flip() ? 0 : size(), flip() ? Strategy::automatic : Strategy::carrier});
+                      per(), per(), kFloatTypes[random() % 3], flip(), flip(), flip() ? 0 : size(),
+                      flip() ? Strategy::automatic : Strategy::carrier});
   }
 }
 
@@ -103,10 +115,26 @@ TEST_P(ScaledMm, SizesThatSpanSeveralCacheBlocks) {
                         .k = size[2],
                         .transpose_a = transpose,
                         .transpose_b = transpose,
-                        .row_scales = true,
-                        .column_scales = true,
+                        .scales_a = transpose ? ScalePer::run : ScalePer::row,
+                        .scales_b = transpose ? ScalePer::tile : ScalePer::row,
                         .bias = true});
     }
+  }
+}
+
+TEST_P(ScaledMm, EveryPairOfScaleShapesOverSeveralBlocks) {
+  for (int pair = 0; pair < 16; ++pair) {
+    const bool aligned = pair % 3 == 0;
+    expect_reference({.m = aligned ? 136 : 130,
+                      .n = aligned ? 144 : 133,
+                      .k = aligned ? 144 : 259,
+                      .transpose_a = pair % 5 == 0,
+                      .scales_a = static_cast<ScalePer>(pair / 4),
+                      .scales_b = static_cast<ScalePer>(pair % 4),
+                      .result = kFloatTypes[pair / 2 % 3],
+                      .bias = pair % 2 == 0,
+                      .accumulate = pair % 7 < 3,
+                      .strategy = pair == 11 ? Strategy::carrier : Strategy::automatic});
   }
 }
 

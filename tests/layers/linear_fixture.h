@@ -10,6 +10,9 @@ namespace amaxis::test {
 constexpr LayerRecipe kNone{.scaling = Scaling::none};
 constexpr LayerRecipe kCurrent{.scaling = Scaling::current};
 constexpr LayerRecipe kDelayed{.scaling = Scaling::delayed, .amax_history_len = 4};
+constexpr LayerRecipe kRowwise{.scaling = Scaling::rowwise};
+constexpr LayerRecipe kBlock{.scaling = Scaling::block};
+constexpr LayerRecipe kEveryScaling[] = {kNone, kCurrent, kDelayed, kRowwise, kBlock};
 
 /// One Linear from 40 to 24 features, with its FP32 masters and hooks.
 struct LinearRig {

@@ -35,7 +35,7 @@ TEST_P(LinearState, NothingClipsAfterWeightsAreReplaced) {
 }
 
 TEST_P(LinearState, ZeroTokensGiveZeroGradientsAndLeaveTheInputHistory) {
-  for (const LayerRecipe& recipe : {kNone, kCurrent, kDelayed}) {
+  for (const LayerRecipe& recipe : kEveryScaling) {
     LinearRig rig(ctx(), recipe);
     warm_up(rig);
     const ScalingSnapshot before = rig.state();
@@ -104,7 +104,7 @@ TEST_P(LinearState, AnIdleLayerKeepsItsHistoryAndScales) {
 }
 
 TEST_P(LinearState, MicrobatchesInFlightMatchOneAtATimeAndMayReuseTheirInput) {
-  for (const LayerRecipe& recipe : {kNone, kCurrent, kDelayed}) {
+  for (const LayerRecipe& recipe : kEveryScaling) {
     LinearRig serial(ctx(), recipe);
     LinearRig pipelined(ctx(), recipe);
     warm_up(serial);
@@ -126,7 +126,7 @@ TEST_P(LinearState, MicrobatchesInFlightMatchOneAtATimeAndMayReuseTheirInput) {
 }
 
 TEST_P(LinearState, TheWeightIsCastOnceAStep) {
-  for (const LayerRecipe& recipe : {kNone, kCurrent, kDelayed}) {
+  for (const LayerRecipe& recipe : kEveryScaling) {
     LinearRig rig(ctx(), recipe);
     warm_up(rig);
     const Tensor x = inputs(8, 1);
@@ -136,6 +136,26 @@ TEST_P(LinearState, TheWeightIsCastOnceAStep) {
     EXPECT_EQ(rig.train(x, dy), first);
     rig.hooks.after_step(ctx());
     EXPECT_EQ(amax_of(rig.train(x, dy).dx), 0.0f);
+  }
+}
+
+TEST_P(LinearState, AResumeMayChangeTheScalingAndKeepsTheHistory) {
+  LinearRig delayed(ctx(), {.scaling = Scaling::delayed});
+  warm_up(delayed);
+  for (const LayerRecipe& recipe : {kRowwise, kBlock}) {
+    LinearRig finer(ctx(), recipe);
+    warm_up(finer);
+    TensorFile file;
+    finer.hooks.save(ctx(), file);
+    LinearRig resumed(ctx(), {.scaling = Scaling::delayed});
+    resumed.hooks.load(ctx(), file);
+    EXPECT_EQ(resumed.state(), delayed.state());
+
+    TensorFile back;
+    resumed.hooks.save(ctx(), back);
+    const LinearRig::Results expected = finer.train(inputs(8, 1), gradients(8, 1));
+    finer.hooks.load(ctx(), back);
+    EXPECT_EQ(finer.train(inputs(8, 1), gradients(8, 1)), expected);
   }
 }
 

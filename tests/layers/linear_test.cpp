@@ -46,7 +46,7 @@ class LinearResults : public LinearTest {
 AMAXIS_ON_EVERY_DEVICE(LinearResults);
 
 TEST_P(LinearResults, FollowTheReferenceOverSteps) {
-  for (const LayerRecipe& recipe : {kNone, kCurrent, kDelayed}) {
+  for (const LayerRecipe& recipe : kEveryScaling) {
     for (const DType dtype : kFloatTypes) {
       expect_reference(recipe, dtype, 32, 3);
     }
@@ -56,7 +56,9 @@ TEST_P(LinearResults, FollowTheReferenceOverSteps) {
 TEST_P(LinearResults, BackwardWorksForAnyTokenCount) {
   for (const std::int64_t tokens : {1, 8, 24, 50, 300}) {
     expect_reference(kDelayed, DType::bf16, tokens, 2);
-    expect_reference(kNone, DType::bf16, tokens, 1);
+    for (const LayerRecipe& recipe : {kNone, kRowwise, kBlock}) {
+      expect_reference(recipe, DType::bf16, tokens, 1);
+    }
   }
 }
 
@@ -64,12 +66,13 @@ TEST_P(LinearResults, EveryMixOfFormatsAndTheCarrierWork) {
   for (int bits = 0; bits < 8; ++bits) {
     const Formats formats{kFp8Types[bits & 1], kFp8Types[(bits >> 1) & 1], kFp8Types[bits >> 2]};
     expect_reference({.formats = formats}, DType::bf16, 19, 1);
+    expect_reference({.scaling = Scaling::block, .formats = formats}, DType::bf16, 19, 1);
   }
   expect_reference({.scaling = Scaling::delayed, .strategy = Strategy::carrier}, DType::f32, 19, 2);
 }
 
 TEST_P(LinearResults, EachGradientIsSkippedOverwrittenOrAccumulated) {
-  for (const LayerRecipe& recipe : {kNone, kCurrent}) {
+  for (const LayerRecipe& recipe : {kNone, kCurrent, kRowwise, kBlock}) {
     LinearRig rig(ctx(), recipe);
     const Tensor x = inputs(20, 1, 1.0f, DType::f32);
     const Tensor dy = gradients(20, 1, DType::f32);
@@ -94,7 +97,7 @@ TEST_P(LinearResults, EachGradientIsSkippedOverwrittenOrAccumulated) {
 }
 
 TEST_P(LinearResults, LeadingAxesAndStridedRowsNeedNoCopy) {
-  for (const LayerRecipe& recipe : {kNone, kCurrent}) {
+  for (const LayerRecipe& recipe : {kNone, kCurrent, kRowwise, kBlock}) {
     LinearRig rig(ctx(), recipe);
     const Tensor wide = random(DType::bf16, {2, 5, LinearRig::kIn + 3}, 1);
     const TensorView x = wide.slice(2, 3, LinearRig::kIn + 3);

@@ -7,7 +7,8 @@
 namespace amaxis::test {
 namespace {
 
-constexpr Scaling kScalings[] = {Scaling::none, Scaling::current, Scaling::delayed};
+constexpr Scaling kScalings[] = {Scaling::none, Scaling::current, Scaling::delayed,
+                                 Scaling::rowwise, Scaling::block};
 
 class SteadyState : public DeviceTest {};
 AMAXIS_ON_EVERY_DEVICE(SteadyState);

@@ -40,6 +40,13 @@ TEST(Configs, ShippedRecipesKeepOnlyTheHeadOutOfFp8) {
     EXPECT_EQ(recipe.resolve("blocks.0.mlp.up"), LayerRecipe{.scaling = scaling}) << name;
     EXPECT_EQ(recipe.resolve("head").scaling, Scaling::none) << name;
   }
+  for (const Scaling scaling : {Scaling::rowwise, Scaling::block}) {
+    const Recipe recipe = Recipe::load("../configs/" + std::string(to_string(scaling)) + ".json");
+    const LayerRecipe expected{
+        .scaling = scaling, .formats = {.grad = DType::e4m3}, .power_of_two_scale = true};
+    EXPECT_EQ(recipe.resolve("blocks.0.mlp.up"), expected);
+    EXPECT_EQ(recipe.resolve("head").scaling, Scaling::none);
+  }
 }
 
 TEST(Configs, SchemaHasTheParsersKeys) {

@@ -1,0 +1,106 @@
+"""`mpirun -n N amaxis train`, on real MPI ranks of this machine."""
+
+import os
+import signal
+import subprocess
+import unittest
+from pathlib import Path
+from typing import Any
+
+from harness import CommandTest, recipe
+
+MPIEXEC = os.environ.get("AMAXIS_MPIEXEC", "")
+
+
+@unittest.skipIf(MPIEXEC, "this build has MPI")
+class WithoutMpi(CommandTest):
+    def test_several_ranks_are_refused(self) -> None:
+        result = self.run_command(self.command(), OMPI_COMM_WORLD_SIZE="2")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("built without MPI", result.stderr)
+
+
+@unittest.skipUnless(MPIEXEC, "no MPI")
+class Ranks(CommandTest):
+    def on_ranks(self, ranks: int, *flags: Any, program: str = "amaxis") -> list[str]:
+        return [MPIEXEC, "-n", str(ranks), *self.command(*flags, program=program)]
+
+    def train_on(self, ranks: int, *flags: Any, program: str = "amaxis") -> str:
+        result = self.run_command(self.on_ranks(ranks, *flags, program=program))
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertEqual(result.stdout.count(f"scales: identical on all {ranks} ranks"), 1)
+        return result.stdout
+
+    def start_endless_run(self) -> tuple[subprocess.Popen[bytes], list[int]]:
+        """The launcher and its two ranks, once they have written a checkpoint."""
+        flags = ("--steps", 10**6, "--checkpoint", "ckpt", "--checkpoint-every", 2)
+        quiet = subprocess.DEVNULL
+        launcher = subprocess.Popen(
+            self.on_ranks(2, *flags), cwd=self.folder, stdout=quiet, stderr=quiet
+        )
+        self.addCleanup(launcher.wait)
+        self.addCleanup(launcher.terminate)
+        self.wait_until(launcher, (self.folder / "ckpt").exists)
+        lists = Path(f"/proc/{launcher.pid}/task").glob("*/children")
+        ranks = [int(pid) for path in lists for pid in path.read_text().split()]
+        self.assertEqual(len(ranks), 2)
+        return launcher, sorted(ranks)
+
+    def test_ranks_train_as_one_does_on_the_same_total_batch(self) -> None:
+        flags = ("--steps", 60, "--lr", 0.003, "--batch", 8)
+        self.train(*flags, "--log", "one")
+        for ranks, accumulate in ((2, 2), (4, 1)):
+            output = self.train_on(ranks, *flags, "--accumulate", accumulate, "--log", "many")
+            self.assertEqual(output.count("validation loss"), 1)
+            many, one = self.losses("many"), self.losses("one")
+            self.assertEqual(many.keys(), one.keys())
+            self.assertAlmostEqual(many[1] / one[1], 1, delta=0.002)
+            self.assertAlmostEqual(many["end"] / one["end"], 1, delta=0.02)
+
+    def test_a_checkpoint_of_two_ranks_resumes_on_two_identically_and_on_one(self) -> None:
+        self.train_on(2, "--log", "whole")
+        self.train_on(2, "--log", "log", "--stop-after", 5, "--checkpoint", "ckpt")
+        self.train_on(2, "--log", "log", "--resume", "ckpt")
+        self.assertEqual(self.losses("log"), self.losses("whole"))
+        self.train("--log", "log", "--resume", "ckpt")
+        for step in (6, "end"):
+            ratio = self.losses("log")[step] / self.losses("whole")[step]
+            self.assertAlmostEqual(ratio, 1, delta=0.002)
+
+    def test_a_killed_rank_ends_the_job_and_the_checkpoint_opens(self) -> None:
+        for victim in (0, 1):
+            launcher, ranks = self.start_endless_run()
+            os.kill(ranks[victim], signal.SIGKILL)
+            self.assertNotEqual(launcher.wait(), 0)
+            inspect = self.run_command([self.command()[0], "inspect", "ckpt"])
+            self.assertIn("blocks.0.mlp.down", inspect.stdout, inspect.stderr)
+            (self.folder / "ckpt").unlink()
+
+    def test_a_stop_request_to_one_rank_stops_all_after_the_same_step(self) -> None:
+        launcher, ranks = self.start_endless_run()
+        os.kill(ranks[1], signal.SIGINT)
+        self.assertEqual(launcher.wait(), 128 + signal.SIGINT)
+
+    def test_an_error_on_any_rank_ends_the_job_with_its_cause(self) -> None:
+        def beside_default(*flags: Any) -> list[str]:
+            return [*self.on_ranks(1), ":", *self.on_ranks(1, *flags)[1:]]
+
+        for command, cause in (
+            (self.on_ranks(3), "--batch: expected a multiple of 3 ranks"),
+            (self.on_ranks(2, "--log", "no/such/log"), "rank 0: --log: cannot write"),
+            (beside_default("--data", "absent"), "rank 1: --data: absent"),
+            (beside_default("--recipe", recipe("block")), "different recipes"),
+            (beside_default("--blocks", "attention"), "different layers"),
+            (beside_default("--steps", 5), "the ranks differ in their flags"),
+        ):
+            result = self.run_command(command)
+            self.assertEqual(result.returncode, 1, cause)
+            self.assertIn(cause, result.stderr)
+
+    @unittest.skipUnless(os.environ.get("AMAXIS_EMULATED_NCCL"), "no emulator or no NCCL")
+    def test_gpu_ranks_train_over_nccl_as_cpu_ranks_do(self) -> None:
+        flags = ("--steps", 4, "--lr", 0.003, "--blocks", "attention", "--health-every", 1)
+        self.train_on(2, *flags, "--log", "cpu")
+        self.train_on(2, *flags, "--log", "gpu", "--device", "cuda", program="amaxis-emulated")
+        for step, loss in self.losses("cpu").items():
+            self.assertAlmostEqual(self.losses("gpu")[step] / loss, 1, delta=2**-9)
