@@ -16,7 +16,7 @@ TEST_F(EmulatedSteadyState, StepsNeitherAllocateNorSynchronizeNorPlanAgain) {
     const Counters before = counters();
     small.run(3);
     const Counters after = counters();
-    EXPECT_GT(after.matmuls, before.matmuls);
+    EXPECT_GT(after.launches, before.launches);
     EXPECT_EQ(after.allocations, before.allocations);
     EXPECT_EQ(after.host_synchronizations, before.host_synchronizations);
     EXPECT_EQ(after.heuristic_queries, before.heuristic_queries);

@@ -64,13 +64,6 @@ HWY_INLINE float max_of(Floats values) {
   return hn::GetLane(hn::MaxOfLanes(kFloats, values));
 }
 
-/// The smaller scale goes first. The scales' own product can underflow, and the sum times the
-/// larger one can overflow, where the result is an ordinary number.
-HWY_INLINE Floats scaled(Floats sums, Floats first, Floats second) {
-  const auto in_order = first < second;
-  return sums * hn::IfThenElse(in_order, first, second) * hn::IfThenElse(in_order, second, first);
-}
-
 /// The lanes of round_magnitude() in codec.h.
 template <DType kDType>
 HWY_INLINE Ints round_magnitudes(Ints magnitude) {

@@ -70,11 +70,15 @@ HWY_FLATTEN void multiply_tile(const TileProduct& product, const Word* panel, Co
   if (product.row_scales != nullptr) {
     const float* row_scales = product.row_scales + corner.row;
     const float* column_scales = product.column_scales + corner.column;
+    const bool accumulate = product.accumulate;
+    // The smaller scale goes first, so that no step leaves FP32's range needlessly.
     tile.for_each([&](int row, int v, Floats& sum) HWY_ATTR {
-      sum = scaled(sum, splat(row_scales[row]), load(column_scales + v * kLanes));
+      const Floats first = splat(row_scales[row]);
+      const Floats second = load(column_scales + v * kLanes);
+      const Floats before = accumulate ? load(sums + row * sums_stride + v * kLanes) : splat(0.0f);
+      sum = hn::MulAdd(sum * hn::Min(first, second), hn::Max(second, first), before);
     });
-  }
-  if (product.accumulate) {
+  } else if (product.accumulate) {
     tile.for_each([&](int row, int v, Floats& sum)
                       HWY_ATTR { sum += load(sums + row * sums_stride + v * kLanes); });
   }

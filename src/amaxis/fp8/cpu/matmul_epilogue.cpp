@@ -9,6 +9,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
 
+// The smaller scale goes first. The scales' own product can underflow, and the sum times the
+// larger one can overflow, where the result is an ordinary number.
+HWY_INLINE Floats scaled(Floats sums, Floats first, Floats second) {
+  const auto in_order = first < second;
+  return sums * hn::IfThenElse(in_order, first, second) * hn::IfThenElse(in_order, second, first);
+}
+
 template <typename T>
 HWY_FLATTEN void write_row(const MatmulJob& job, const SumBlock& block, std::int64_t row) {
   const float* sums = block.sums + (row - block.first_row) * block.stride;
