@@ -53,7 +53,7 @@ else()
 endif()
 add_library(amaxis::amaxis ALIAS amaxis)
 
-if(AMAXIS_TOOLS OR AMAXIS_TESTS)
+if(AMAXIS_TOOLS OR AMAXIS_TESTS OR AMAXIS_EXAMPLES)
   find_package(Eigen3 3.4 REQUIRED NO_MODULE)
   amaxis_add_objects(amaxis_reference ${reference_sources})
   target_link_libraries(amaxis_reference PUBLIC Eigen3::Eigen)
