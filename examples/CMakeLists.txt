@@ -1,3 +1,18 @@
+# The program build/bin/NAME, from FOLDER/main.cpp.
+function(amaxis_add_example name folder)
+  add_executable(${name} ${folder}/main.cpp)
+  amaxis_configure_target(${name})
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+amaxis_add_example(amaxis-minimal minimal amaxis::amaxis)
+if(AMAXIS_WITH_CUDA)
+  amaxis_add_example(amaxis-cuda-example cuda amaxis::amaxis CUDA::cudart_static)
+endif()
+if(AMAXIS_TORCH)
+  amaxis_add_example(amaxis-libtorch-example libtorch amaxis::torch)
+endif()
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/finetune)
   add_subdirectory(finetune)
 endif()

@@ -24,6 +24,7 @@ build     nlohmann-json3-dev    header   nlohmann/json.hpp
 ranks     libopenmpi-dev        command  mpicxx
 ranks     openmpi-bin           command  mpirun
 test      libgtest-dev          header   gtest/gtest.h
+test      git                   command  git
 test      python3               command  python3
 emulator  libboost-context-dev  library  libboost_context.so
 python    python3-venv          python   ensurepip

@@ -3,12 +3,14 @@
 Usage: tidy.py BUILD_FOLDER FILE...
 
 The build compiles some files several times: with nvcc, for the emulator and under sanitizers. This
-takes one host compilation of each, so a .cu file is read as C++ under the emulator's headers.
+takes one host compilation of each, so a .cu file is read as C++ under the emulator's headers. Files
+that the build joins into one, to read torch's headers once, are checked as that one.
 """
 
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -36,6 +38,16 @@ def host_flags(build: Path) -> dict[Path, list[str]]:
     return flags
 
 
+def joined_sources(units: list[Path]) -> dict[Path, Path]:
+    """The unity file that includes each source that is in one."""
+    return {
+        Path(name).resolve(): unit
+        for unit in units
+        if unit.parent.name == "Unity"
+        for name in re.findall(r'#include "(.+)"', unit.read_text())
+    }
+
+
 def clang_flags(build_flags: list[str], compiler_headers: str) -> list[str]:
     # Warnings are the compiler's job. omp.h is the compiler's, less an attribute that clang lacks.
     flags = [*build_flags, "-xc++", "-w", "-idirafter", compiler_headers, "-D__malloc__(free)="]
@@ -48,7 +60,8 @@ def clang_flags(build_flags: list[str], compiler_headers: str) -> list[str]:
 
 
 def tidy(file: Path, flags: list[str]) -> bool:
-    command = ["clang-tidy-19", "--quiet", str(file), "--", *flags]
+    exempt = ["--checks=-bugprone-suspicious-include"] if file.parent.name == "Unity" else []
+    command = ["clang-tidy-19", "--quiet", *exempt, str(file), "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)
@@ -57,7 +70,9 @@ def tidy(file: Path, flags: list[str]) -> bool:
 
 def main() -> int:
     flags = host_flags(Path(sys.argv[1]))
-    files = [Path(name).resolve() for name in sys.argv[2:]]
+    joined = joined_sources(list(flags))
+    named = (Path(name).resolve() for name in sys.argv[2:])
+    files = list(dict.fromkeys(joined.get(file, file) for file in named))
     left_out = [os.path.relpath(file) for file in files if file not in flags]
     if left_out:
         print("clang-tidy: not part of this build, so not checked:", *left_out, flush=True)

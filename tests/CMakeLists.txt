@@ -35,6 +35,10 @@ if(AMAXIS_WITH_CUDA)
   add_subdirectory(emulator)
 endif()
 
+if(AMAXIS_TORCH)
+  add_subdirectory(torch)
+endif()
+
 # Open MPI on this machine alone: through shared memory, with more ranks than cores, as any user.
 set(local_mpi_environment OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
   OMPI_MCA_btl_vader_single_copy_mechanism=none OMPI_MCA_mpi_yield_when_idle=1
@@ -57,6 +61,9 @@ if(AMAXIS_WITH_MPI)
 endif()
 if(AMAXIS_WITH_NCCL AND TARGET amaxis-emulated)
   list(APPEND command_environment AMAXIS_EMULATED_NCCL=1)
+endif()
+if(NOT AMAXIS_EXAMPLES)
+  list(REMOVE_ITEM command_tests examples)
 endif()
 foreach(name IN LISTS command_tests)
   add_test(NAME cli-${name} COMMAND Python3::Interpreter -B -m unittest test_${name}

@@ -53,6 +53,14 @@ class Health(CommandTest):
         self.assertEqual(self.run_command(report).returncode, 0)
         self.assertIn(VICTIM, (self.folder / "page").read_text())
 
+    def test_what_scale_1_flushes_in_the_first_step_is_cured_by_not_using_it(self) -> None:
+        head = {"layers": "head", "scaling": "none"}
+        unit = {"scaling": "delayed", "first_step": "unit", "overrides": [head]}
+        (self.folder / "unit").write_text(json.dumps(unit))
+        self.train("--recipe", "unit", "--health-every", 1, "--log", "log")
+        cures = {entry["layers"]: entry for entry in self.advise("log")}
+        self.assertEqual(cures[VICTIM].keys(), {"layers", "first_step", "description"})
+
     def test_the_advice_names_the_layer_with_outliers_and_lowers_its_error(self) -> None:
         def go_on(recipe_file: object, log: str) -> Any:
             flags = ("--resume", "ckpt", "--lr", 0, "--health-every", 1, "--log", log)

@@ -85,7 +85,11 @@ class Ranks(CommandTest):
         def beside_default(*flags: Any) -> list[str]:
             return [*self.on_ranks(1), ":", *self.on_ranks(1, *flags)[1:]]
 
+        for seed in (1, 2):
+            self.train("--seed", seed, "--stop-after", 2, "--checkpoint", seed)
+        resuming = [*self.on_ranks(1, "--resume", 1), ":", *self.on_ranks(1, "--resume", 2)[1:]]
         for command, cause in (
+            (resuming, "--resume files hold"),
             (self.on_ranks(3), "--batch: expected a multiple of 3 ranks"),
             (self.on_ranks(2, "--log", "no/such/log"), "rank 0: --log: cannot write"),
             (beside_default("--data", "absent"), "rank 1: --data: absent"),

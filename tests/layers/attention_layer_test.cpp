@@ -45,14 +45,6 @@ class DenseAttentionLayer : public DeviceTest {
     return set;
   }
 
-  WeightSet poisoned_like(const WeightSet& weights) {
-    WeightSet set;
-    for (std::size_t i = 0; i < set.size(); ++i) {
-      if (weights[i]) set[i] = poisoned(f32, weights[i].shape());
-    }
-    return set;
-  }
-
   Tensor inputs(DType dtype = bf16) { return random(dtype, {2, kTokens / 2, kWidth}, 7); }
   Tensor upstream(DType dtype = bf16) { return random(dtype, {2, kTokens / 2, kWidth}, 8); }
   SequencePlan plan() { return {ctx(), offsets_}; }

@@ -49,14 +49,6 @@ class DeltaLayer : public DeviceTest {
     return set;
   }
 
-  WeightSet poisoned_like(const WeightSet& weights) {
-    WeightSet set;
-    for (std::size_t i = 0; i < set.size(); ++i) {
-      if (weights[i]) set[i] = poisoned(f32, weights[i].shape());
-    }
-    return set;
-  }
-
   Tensor inputs(DType dtype = bf16) { return random(dtype, {kTokens, kWidth}, 10); }
   Tensor upstream(DType dtype = bf16) { return random(dtype, {kTokens, kWidth}, 11); }
 

@@ -92,6 +92,18 @@ TEST_P(LinearState, AnEvaluationPassFirstChangesNothing) {
   }
 }
 
+TEST_P(LinearState, AFrozenLayerGivesTheSameGradientsAndObservesNothing) {
+  LinearRig rig(ctx(), kDelayed);
+  warm_up(rig);
+  const ScalingSnapshot before = rig.state();
+  rig.linear.freeze_scaling(true);
+  const LinearRig::Results frozen = rig.train(inputs(8, 1), gradients(8, 1));
+  EXPECT_EQ(rig.state(), before);
+  rig.linear.freeze_scaling(false);
+  EXPECT_EQ(rig.train(inputs(8, 1), gradients(8, 1)), frozen);
+  EXPECT_NE(rig.state(), before);
+}
+
 TEST_P(LinearState, AnIdleLayerKeepsItsHistoryAndScales) {
   LinearRig rig(ctx(), kDelayed);
   warm_up(rig);

@@ -30,10 +30,7 @@ class Health : public LinearTest {
       scales = {scales_of(x), scales_of(x.transpose()).transpose()};
     }
     RoleHealth health = reference::health_of(x, format, scales);
-    if (scales.empty()) {
-      health.scale = 1.0f;
-      health.limit = INFINITY;
-    }
+    if (scales.empty()) health.limit = INFINITY;
     return health;
   }
 
@@ -114,6 +111,19 @@ TEST_P(Health, AValueSaturatesOnlyIfRoundingWouldPassTheLargestCode) {
   EXPECT_EQ(report.roles.at(0).flushed_share(), 1.0 / 5);
   EXPECT_EQ(report.roles.at(2).saturated, 2);
   EXPECT_DOUBLE_EQ(report.roles.at(2).error, 1.0);
+}
+
+TEST_P(Health, RowsOfZerosDoNotSetTheScale) {
+  LinearRig rig(ctx(), kRowwise);
+  rig.hooks.measure_health(ctx(), 1);
+  std::vector<float> dy(2 * LinearRig::kOut);
+  dy[0] = 1e-5f;
+  rig.train(Tensor::zeros(ctx(), DType::f32, {2, LinearRig::kIn}),
+            tensor(dy, DType::f32, {2, LinearRig::kOut}));
+  rig.hooks.after_step(ctx());
+  const HealthReport report = next_report(rig);
+  EXPECT_EQ(report.roles.at(0).scale, 1.0f);
+  EXPECT_FLOAT_EQ(report.roles.at(2).limit, 1e-5f);
 }
 
 TEST_P(Health, MicrobatchesAddUpButTheWeightAndEvaluationDoNot) {

@@ -48,11 +48,12 @@ TEST_P(RankGroups, BadArgumentsAreNamed) {
   const Tensor stranger = gradients(4, 1);
   EXPECT_REFUSED(RankGroup(RankGroup::AllReduce()), "empty");
   EXPECT_REFUSED(RankGroup::nccl(nullptr), RankGroup::has_nccl() ? "null" : "without NCCL");
-  EXPECT_REFUSED(RankGroup::mpi('x'), RankGroup::has_mpi() ? "MPI_Comm" : "without MPI");
+  EXPECT_REFUSED(RankGroup::mpi(0), RankGroup::has_mpi() ? "RankGroup::mpi" : "without MPI");
   EXPECT_REFUSED(RankGroup().all_reduce(ctx(), dy, Reduction::sum), "values", "f32");
   const TensorView gradient_list[] = {dy};
-  const TensorView replicated[] = {stranger};
-  EXPECT_REFUSED(StepCheck(ctx(), gradient_list, {.replicated = replicated}), "replicated");
+  const TensorView others[] = {stranger};
+  EXPECT_REFUSED(StepCheck(ctx(), gradient_list, {.counted_elsewhere = others}),
+                 "counted_elsewhere");
 }
 
 }  // namespace

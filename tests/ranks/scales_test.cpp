@@ -89,10 +89,11 @@ TEST_P(RankScales, TheNormCountsShardsOfAllRanksAndReplicatedGradientsOnce) {
   const RankGroup all = group();
   for (const float unit : {1.0f, 1e-30f, 1e-13f, 1e12f, 1e30f}) {
     const Tensor shard = filled({4}, unit * rank());  // 4 * (0 + 1 + 4 + 9) = 56
-    const Tensor everywhere = filled({2}, unit * 2);
-    const TensorView gradients[] = {everywhere, shard};
+    const Tensor of_stage = filled({1}, unit * 2);    // two stages of two ranks: 2 * 4 = 8
+    const TensorView gradients[] = {of_stage, shard};
+    const std::span elsewhere(gradients, rank() % 2);
     const StepCheck check(ctx(), gradients,
-                          {.clip = 2 * unit, .group = all, .replicated = {gradients, 1}});
+                          {.clip = 2 * unit, .group = all, .counted_elsewhere = elsewhere});
     const StepCheck::Values values = check.read(ctx());
     EXPECT_FLOAT_EQ(values.norm, 8 * unit);
     EXPECT_FLOAT_EQ(values.factor, 0.25f);
@@ -107,6 +108,9 @@ TEST_P(RankScales, OneRanksOverflowSkipsTheStepOnAll) {
     const std::span<const TensorView> gradients(static_cast<const TensorView*>(&shard),
                                                 rank() == 2 ? 0 : 1);
     EXPECT_TRUE(StepCheck(ctx(), gradients, {.group = all}).read(ctx()).skip);
+    EXPECT_TRUE(StepCheck(ctx(), gradients, {.group = all, .counted_elsewhere = gradients})
+                    .read(ctx())
+                    .skip);
   }
 }
 

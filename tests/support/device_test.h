@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -30,6 +31,15 @@ class DeviceTest : public ::testing::TestWithParam<std::string> {
   Tensor random(DType dtype, const Shape& shape, std::uint32_t seed, float deviation = 1.0f);
   /// Filled with NaN, so that an element that is not written shows.
   Tensor poisoned(DType dtype, const Shape& shape);
+  /// Poisoned FP32 tensors for the gradients of these weights. Absent ones stay absent.
+  template <std::size_t N>
+  std::array<Tensor, N> poisoned_like(const std::array<Tensor, N>& weights) {
+    std::array<Tensor, N> gradients;
+    for (std::size_t i = 0; i < N; ++i) {
+      if (weights[i]) gradients[i] = poisoned(DType::f32, weights[i].shape());
+    }
+    return gradients;
+  }
   std::vector<float> floats(const TensorView& view) { return to_floats(ctx(), view); }
 
  private:

@@ -32,8 +32,8 @@ Cure widen_formats(const std::vector<Role>& roles, LayerRecipe settings) {
     if (role == Role::weight) settings.formats.weight = DType::e5m2;
     if (role == Role::grad) settings.formats.grad = DType::e5m2;
   }
-  Cure cure{rescaled(settings, Scaling::block),
-            "e5m2, which gives up a bit of precision for the range that block scaling still lacks"};
+  Cure cure{rescaled(settings, settings.scaling),
+            "e5m2, which gives up a bit of precision for the range that fine scales still lack"};
 
   int wide_roles = 0;  // any two roles meet in a product
   for (const Role role : kRoles)
@@ -46,14 +46,18 @@ Cure widen_formats(const std::vector<Role>& roles, LayerRecipe settings) {
 }
 
 Cure cure_underflow(const std::vector<Role>& roles, LayerRecipe settings) {
-  if (settings.scaling != Scaling::block) {
+  // A weight's tiles span 128 rows, so for it they may be coarser than rows.
+  const bool has_finest_scales =
+      settings.scaling == Scaling::block ||
+      (settings.scaling == Scaling::rowwise && roles == std::vector{Role::weight});
+  if (!has_finest_scales) {
     return {rescaled(settings, Scaling::block),
             "block scaling, where a large value sets the scale of its own block only"};
   }
   for (const Role role : roles) {
     if (settings.formats[role] != DType::e5m2) continue;
     settings.scaling = Scaling::none;
-    return {settings, "no FP8, since even e5m2 under block scaling lacks the range"};
+    return {settings, "no FP8, since even e5m2 with fine scales lacks the range"};
   }
   return widen_formats(roles, settings);
 }
@@ -63,7 +67,17 @@ Cure cure_underflow(const std::vector<Role>& roles, LayerRecipe settings) {
 Cure choose_cure(const Diagnosis& diagnosis, const LayerRecipe& settings) {
   // Underflow comes first: its cures end clipping too, while a margin would make it worse.
   if (!diagnosis.underflowing.empty()) return cure_underflow(diagnosis.underflowing, settings);
-  return cure_clipping(diagnosis.overshoot, settings);
+  LayerRecipe measured = settings;
+  if (diagnosis.suffers_at_unit_scale) {
+    measured.first_step = FirstStep::current;
+    measured.on_bad_amax = OnBadAmax::keep;
+  }
+  const std::string no_fallback =
+      "first_step current and on_bad_amax keep, which never fall back to scale 1";
+  if (!diagnosis.clips()) return {measured, no_fallback};
+  Cure cure = cure_clipping(diagnosis.overshoot, measured);
+  if (diagnosis.suffers_at_unit_scale) cure.reason += "; and " + no_fallback;
+  return cure;
 }
 
 }  // namespace amaxis::tools

@@ -76,6 +76,30 @@ void find_non_finite(Readings readings, Role role, Diagnosis& diagnosis) {
       how_often(count, readings), first->step, first->nans, first->infinities));
 }
 
+void find_losses(Readings readings, Role role, const LayerRecipe& settings, Diagnosis& diagnosis) {
+  if (settings.scaling == Scaling::none) return;
+  // The other scalings take the scale from the tensor itself, so their limit covers its amax.
+  if (settings.scaling != Scaling::delayed) return find_underflow(readings, role, diagnosis);
+
+  // What the fallback to scale 1 loses says nothing about the scales from the history.
+  const bool falls_back =
+      settings.first_step == FirstStep::unit || settings.on_bad_amax == OnBadAmax::reset;
+  std::vector<Reading> at_unit;
+  std::vector<Reading> others;
+  for (const Reading& reading : readings) {
+    (falls_back && reading.scale == 1 ? at_unit : others).push_back(reading);
+  }
+  Diagnosis fallback;
+  for (const auto& [part, findings] : {std::pair{&at_unit, &fallback}, {&others, &diagnosis}}) {
+    find_clipping(*part, role, settings.formats[role], *findings);
+    find_underflow(*part, role, *findings);
+  }
+  for (const std::string& phrase : fallback.evidence) {
+    diagnosis.suffers_at_unit_scale = true;
+    diagnosis.evidence.push_back(phrase + ", at scale 1");
+  }
+}
+
 }  // namespace
 
 Diagnosis diagnose(const LoggedLayer& layer, const LayerRecipe& settings, std::int64_t since) {
@@ -83,11 +107,7 @@ Diagnosis diagnose(const LoggedLayer& layer, const LayerRecipe& settings, std::i
   for (const Role role : kRoles) {
     const Readings readings(std::ranges::lower_bound(layer[role], since, {}, &Reading::step),
                             layer[role].end());
-    // The other scalings take the scale from the tensor itself, so their limit covers its amax.
-    if (settings.scaling == Scaling::delayed) {
-      find_clipping(readings, role, settings.formats[role], diagnosis);
-    }
-    if (settings.scaling != Scaling::none) find_underflow(readings, role, diagnosis);
+    find_losses(readings, role, settings, diagnosis);
     find_non_finite(readings, role, diagnosis);
   }
   return diagnosis;

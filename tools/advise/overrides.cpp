@@ -35,6 +35,8 @@ std::string changed_fields(const LayerRecipe& before, const LayerRecipe& after) 
     fields += fmt::format(R"(, "formats": {{{}}})", changed_formats(before.formats, after.formats));
   }
   if (before.margin != after.margin) fields += fmt::format(R"(, "margin": {})", after.margin);
+  if (before.first_step != after.first_step) fields += R"(, "first_step": "current")";
+  if (before.on_bad_amax != after.on_bad_amax) fields += R"(, "on_bad_amax": "keep")";
   if (before.strategy != after.strategy) {
     fields += fmt::format(R"(, "strategy": "{}")", to_string(after.strategy));
   }

@@ -14,7 +14,7 @@ struct LayerOverride {
 };
 
 /// The recipe's JSON, with an override after its own for each of `added`. An override matches only
-/// its layer, and names only the scaling, formats, margin and strategy that change.
+/// its layer, and names only the fields that a cure changes.
 std::string with_overrides(const Recipe& recipe, const std::vector<LayerOverride>& added);
 
 }  // namespace amaxis::tools

@@ -45,6 +45,16 @@ const std::string& metadata_at(const TensorFile& file, const std::string& key) {
   return entry->second;
 }
 
+std::size_t hash_of_tensors(const TensorFile& file) {
+  std::size_t hash = 0;
+  for (const std::string& name : file.names()) {
+    const TensorView tensor = file.at(name);
+    hash = 31 * hash + std::hash<std::string_view>{}(
+                           {tensor.data<const char>(), static_cast<std::size_t>(tensor.bytes())});
+  }
+  return hash;
+}
+
 }  // namespace
 
 void write_checkpoint(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
@@ -66,7 +76,7 @@ std::string describe_run(Trainer& trainer, const TrainFlags& flags, const Corpus
   return text;
 }
 
-std::vector<std::string> resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
+Resumed resume(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
   std::vector<std::string> differences;
   const TensorFile file = TensorFile::load(flags.resume);
   if (const std::string& version = metadata_at(file, kVersionKey); version != kVersion) {
@@ -82,7 +92,7 @@ std::vector<std::string> resume(Trainer& trainer, const TrainFlags& flags, const
     differences.push_back(difference);
   }
   trainer.load(file);
-  return differences;
+  return {differences, hash_of_tensors(file)};
 }
 
 }  // namespace amaxis::tools

@@ -8,6 +8,7 @@ namespace amaxis::tools {
 struct Ranks {
   int rank = 0;
   int count = 1;
+  int on_this_machine = 1;
   RankGroup group{};  // on the training device
 
   bool leads() const { return rank == 0; }

@@ -121,14 +121,14 @@ int train(const TrainFlags& flags, Job& job) {
   const Recipe recipe = flags.recipe.empty() ? default_recipe() : Recipe::load(flags.recipe);
   const Corpus corpus(flags.data, flags.length);
   Trainer trainer(*ctx, flags, recipe, corpus, ranks);
-  const auto notes =
-      flags.resume.empty() ? std::vector<std::string>() : resume(trainer, flags, corpus);
+  const Resumed resumed = flags.resume.empty() ? Resumed() : resume(trainer, flags, corpus);
   const std::int64_t last_step = last_step_of(flags, trainer.steps_queued());
-  if (ranks.count > 1 && !job.all_have(describe_run(trainer, flags, corpus))) {
+  if (ranks.count > 1 &&
+      !job.all_have(describe_run(trainer, flags, corpus) + std::to_string(resumed.fingerprint))) {
     throw Error("the ranks differ in their flags, or in what their --data or --resume files hold");
   }
   RunLog log(ranks.leads() ? flags.log : "", trainer.steps_queued(), recipe);
-  if (ranks.leads()) print_preamble(trainer, flags, corpus, notes);
+  if (ranks.leads()) print_preamble(trainer, flags, corpus, resumed.notes);
 
   if (const int signal = train_until(last_step, trainer, flags, corpus, log, job)) {
     if (ranks.leads()) fmt::print("interrupted after step {}\n", trainer.steps_queued());
@@ -153,9 +153,11 @@ int run_train(const TrainFlags& flags) {
     std::fflush(stdout);  // the launcher may end this rank as soon as another has exited
     job->finish();
     return status;
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     if (job->ranks().count == 1) throw;
-    throw Error(fmt::format("rank {}: {}", job->ranks().rank, error.what()));
+    fmt::print(stderr, "amaxis: error: rank {}: {}\n", job->ranks().rank, error.what());
+    job->abort();
+    return EXIT_FAILURE;
   }
 }
 

@@ -61,7 +61,9 @@ void validate(const Context& ctx, const TrainFlags& flags, const Ranks& ranks) {
         fmt::format("--batch: expected a multiple of {} ranks times --accumulate {}, got {}",
                     ranks.count, flags.accumulate, flags.batch));
   }
-  const double needed = estimated_bytes(flags, ranks, !ctx.device().is_cuda());
+  const bool on_host = !ctx.device().is_cuda();
+  const double needed =
+      estimated_bytes(flags, ranks, on_host) * (on_host ? ranks.on_this_machine : 1);
   const auto available = static_cast<double>(ctx.available_memory());
   if (needed > available) {
     throw Error(
@@ -122,7 +124,10 @@ std::optional<StepResult> Trainer::step() {
   ranks_.group.all_reduce(ctx_, summed_over_ranks_, Reduction::sum);
   const std::span<const TensorView> gradients = optimizer_.gradients();
   const StepCheck check = hooks_.before_step(
-      ctx_, gradients, {.clip = 1.0f, .group = ranks_.group, .replicated = gradients});
+      ctx_, gradients,
+      {.clip = 1.0f,
+       .group = ranks_.group,
+       .counted_elsewhere = gradients.first(ranks_.leads() ? 0 : gradients.size())});
   optimizer_.set_learning_rate(learning_rate_at(steps_, flags_));
   optimizer_.step(ctx_, check);
   hooks_.after_step(ctx_);

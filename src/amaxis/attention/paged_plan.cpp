@@ -79,6 +79,10 @@ void PagedPlan::update(Context& ctx, const PagedBatch& batch) {
                        .query_length = plan.tables.query_length};
 }
 
+std::int64_t PagedPlan::version() const {
+  return impl_ ? impl_->batch_number : 0;
+}
+
 std::int64_t PagedPlan::queries() const {
   return impl_ ? impl_->layout.queries.tokens : 0;
 }

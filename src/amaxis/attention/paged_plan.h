@@ -44,6 +44,9 @@ class PagedPlan {
   void update(Context& ctx, const PagedBatch& batch);
 
   std::int64_t queries() const;
+  /// Changes with every update, so that a backward call can tell that it has its forward call's
+  /// batch.
+  std::int64_t version() const;
   /// i32 [queries] on the device.
   TensorView positions() const;
 

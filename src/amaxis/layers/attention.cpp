@@ -121,10 +121,9 @@ struct Attention::Impl {
     const TensorView input = check_tokens(check, "x", x, tokens, weights.qkv.size(1));
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
-    for (const TensorView* weight : {&weights.qkv, &weights.out, &weights.qkv_bias,
-                                     &weights.out_bias, &weights.q_norm, &weights.k_norm}) {
-      check.apart("y", y.tensor, "a weight", *weight);
-    }
+    check_apart_from_weights(check, "y", y.tensor,
+                             {weights.qkv, weights.out, weights.qkv_bias, weights.out_bias,
+                              weights.q_norm, weights.k_norm});
     check.all_apart({{"y", y.tensor}}, {{"cache", batch.cache.k}, {"cache", batch.cache.v}});
 
     Saved saved;

@@ -87,13 +87,12 @@ struct GatedDelta::Impl {
             kept.beta,           state.delta,         &plan};
   }
 
-  void check_apart_from_weights(const Check& check, std::string_view result_name,
-                                const TensorView& result) const {
-    for (const TensorView* weight :
-         {&weights.qkv, &weights.gates, &weights.conv, &weights.a_log, &weights.dt_bias,
-          &weights.norm, &weights.out, &weights.z_up, &weights.decay_up}) {
-      check.apart(result_name, result, "a weight", *weight);
-    }
+  void check_spares_weights(const Check& check, std::string_view result_name,
+                            const TensorView& result) const {
+    check_apart_from_weights(
+        check, result_name, result,
+        {weights.qkv, weights.gates, weights.conv, weights.a_log, weights.dt_bias, weights.norm,
+         weights.out, weights.z_up, weights.decay_up});
   }
 
   void check_state(const Check& check, const SequencePlan& plan, const State& state,
@@ -105,8 +104,8 @@ struct GatedDelta::Impl {
                        geometry.state_shape(plan.sequences()));
     check.all_apart({{"state.conv", state.conv}, {"state.delta", state.delta}},
                     {{"x", x}, {"y", y.tensor}});
-    check_apart_from_weights(check, "state.conv", state.conv);
-    check_apart_from_weights(check, "state.delta", state.delta);
+    check_spares_weights(check, "state.conv", state.conv);
+    check_spares_weights(check, "state.delta", state.delta);
   }
 
   Activations forward(Context& ctx, const SequencePlan& plan, const State& state,
@@ -117,7 +116,7 @@ struct GatedDelta::Impl {
     const TensorView input = check_tokens(check, "x", x, plan.tokens(), weights.qkv.size(1));
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
-    check_apart_from_weights(check, "y", y.tensor);
+    check_spares_weights(check, "y", y.tensor);
 
     Activations kept;
     kept.x_shape = x.shape();

@@ -80,10 +80,9 @@ struct LatentAttention::Impl {
     const TensorView input = check_tokens(check, "x", x, plan.queries(), weights.kv_down.size(1));
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
-    for (const TensorView* weight : {&weights.q_down, &weights.q_norm, &weights.q, &weights.kv_down,
-                                     &weights.kv_norm, &weights.kv_up, &weights.out}) {
-      check.apart("y", y.tensor, "a weight", *weight);
-    }
+    check_apart_from_weights(check, "y", y.tensor,
+                             {weights.q_down, weights.q_norm, weights.q, weights.kv_down,
+                              weights.kv_norm, weights.kv_up, weights.out});
     check.all_apart({{"y", y.tensor}}, {{"cache", cache.k}, {"cache", cache.v}});
 
     const auto heads_of_size = [&](std::int64_t size) {

@@ -151,6 +151,10 @@ bool Linear::accepts(const Saved& saved) const {
   return saved.layer_version_ == impl_->version && saved.version_ == *impl_->version;
 }
 
+void Linear::freeze_scaling(bool frozen) {
+  impl_->products.observes = !frozen;
+}
+
 void Linear::weights_changed() {
   impl_->products.weight_cache.mark_stale();
   ++*impl_->version;
@@ -181,6 +185,7 @@ void Linear::rebind(Context& ctx, const TensorView& weight, const TensorView& bi
   } else {
     LinearProducts on_new_device(ctx, check, products.state.recipe(), moved.weight_rows);
     on_new_device.state.copy_from(ctx, products.state);
+    on_new_device.observes = products.observes;
     products = std::move(on_new_device);
     ++*impl_->version;
   }

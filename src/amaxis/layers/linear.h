@@ -62,6 +62,9 @@ class Linear final : public Layer {
   /// Whether `backward` would take `saved`: it is this layer's, and the weight is still the same.
   bool accepts(const Saved& saved) const;
 
+  /// While frozen, `forward` and `backward` observe nothing, as `evaluate` does.
+  void freeze_scaling(bool frozen);
+
   /// The master weights were changed outside an optimizer step: recast them at the next use.
   void weights_changed();
 

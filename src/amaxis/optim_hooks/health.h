@@ -14,7 +14,7 @@ struct RoleHealth {
   Role role = Role::input;
 
   float amax = 0.0f;   ///< the largest finite magnitude
-  float scale = 1.0f;  ///< the largest scale that was used
+  float scale = 1.0f;  ///< the scale, or the largest that a nonzero value had
   float limit = 0.0f;  ///< that scale times the largest code; infinite without FP8
   std::int64_t values = 0;
   std::int64_t nans = 0;

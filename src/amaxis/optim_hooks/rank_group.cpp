@@ -47,6 +47,15 @@ RankGroup RankGroup::nccl([[maybe_unused]] ncclComm* communicator) {
   return group;
 }
 
+RankGroup RankGroup::mpi(ompi_communicator_t* communicator) {
+  if (communicator == nullptr) fail("RankGroup::mpi: expected a communicator, got null");
+  return mpi_from_handle(static_cast<const void*>(&communicator), sizeof(void*));
+}
+
+RankGroup RankGroup::mpi(int communicator) {
+  return mpi_from_handle(&communicator, sizeof communicator);
+}
+
 RankGroup RankGroup::mpi_from_handle([[maybe_unused]] const void* handle,
                                      [[maybe_unused]] std::size_t bytes) {
   RankGroup group;

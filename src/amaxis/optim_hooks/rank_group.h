@@ -4,12 +4,12 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <type_traits>
 
 #include "amaxis/core/context.h"
 #include "amaxis/core/tensor_view.h"
 
 struct ncclComm;
+struct ompi_communicator_t;
 
 namespace amaxis {
 
@@ -30,14 +30,10 @@ class RankGroup {
   /// Over an `ncclComm_t`, on the context's stream.
   static RankGroup nccl(ncclComm* communicator);
 
-  /// Over an `MPI_Comm`, whose type differs among MPI libraries. A GPU's values go through the
-  /// host, which waits for the stream.
-  template <typename MpiComm>
-    requires std::is_scalar_v<MpiComm>
-  static RankGroup mpi(MpiComm communicator) {
-    // NOLINTNEXTLINE(bugprone-sizeof-expression): the handle may be a pointer
-    return mpi_from_handle(static_cast<const void*>(&communicator), sizeof communicator);
-  }
+  /// Over an `MPI_Comm`: a pointer in Open MPI, and an int in MPICH and its kin. A GPU's values go
+  /// through the host, which waits for the stream.
+  static RankGroup mpi(ompi_communicator_t* communicator);
+  static RankGroup mpi(int communicator);
 
   /// Whether this build has them. If not, the functions above refuse.
   static bool has_nccl();

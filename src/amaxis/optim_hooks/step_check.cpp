@@ -56,9 +56,9 @@ void check_arguments(const Check& check, std::span<const TensorView> gradients,
     check.output(GradientName(i), gradients[i]);
     check_apart(check, gradients, i);
   }
-  for (const TensorView& gradient : options.replicated) {
+  for (const TensorView& gradient : options.counted_elsewhere) {
     if (is_among(gradients, gradient)) continue;
-    check.refuse("replicated", "some of the gradients", "a tensor that is not among them");
+    check.refuse("counted_elsewhere", "some of the gradients", "a tensor that is not among them");
   }
 }
 
@@ -92,9 +92,9 @@ StepCheck::StepCheck(Context& ctx, std::span<const TensorView> gradients,
   const Tensor sums(ctx, DType::u8, {chunks, sizeof(double)});
 
   auto* next_sum = sums.data<double>();
-  const auto sum_squares_of = [&](bool replicated) {
+  const auto sum_squares_of = [&](bool elsewhere) {
     const auto chosen = [&](const TensorView& gradient) {
-      return (options.group && is_among(options.replicated, gradient)) == replicated;
+      return (options.group && is_among(options.counted_elsewhere, gradient)) == elsewhere;
     };
     for_each_batch(gradients | std::views::filter(chosen), [&](const GradientBatch& batch) {
       AMAXIS_DISPATCH(ctx, sum_squares, batch, next_sum);
@@ -102,17 +102,17 @@ StepCheck::StepCheck(Context& ctx, std::span<const TensorView> gradients,
     });
     return next_sum - sums.data<double>();
   };
-  const std::int64_t own_chunks = sum_squares_of(/*replicated=*/false);
-  sum_squares_of(/*replicated=*/true);
+  const std::int64_t own_chunks = sum_squares_of(/*elsewhere=*/false);
+  sum_squares_of(/*elsewhere=*/true);
 
   const Tensor of_ranks =
-      options.group ? Tensor(ctx, DType::f32, {sizeof(RankSums) / sizeof(float)}) : Tensor();
+      options.group ? Tensor(ctx, DType::f32, {sizeof(WideSum) / sizeof(float)}) : Tensor();
   const DecideJob job{sums.data<double>(),
                       chunks,
                       options.clip,
                       values_.data<Verdict>(),
                       to_apply.data<Verdict>(),
-                      of_ranks.data<RankSums>(),
+                      of_ranks.data<WideSum>(),
                       own_chunks};
   if (options.group) {
     AMAXIS_DISPATCH(ctx, share_sums, job);

@@ -16,8 +16,9 @@ struct StepCheckOptions {
   /// Ranks that hold parts of one model. All call together, and get the norm of the whole and one
   /// decision, in one collective.
   RankGroup group{};
-  /// Those of the gradients that are the same on every rank of the group, and so count once.
-  std::span<const TensorView> replicated{};
+  /// Those of the gradients that another rank of the group has too, and counts in the norm. They
+  /// are still checked and clipped here.
+  std::span<const TensorView> counted_elsewhere{};
 };
 
 /// The verdict on one step's gradients. It is decided on the device and stays there.

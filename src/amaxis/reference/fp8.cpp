@@ -192,8 +192,8 @@ RoleHealth health_of(const Matrix& x, DType format, std::span<const Matrix> elem
     if (std::isfinite(magnitude)) health.amax = std::max(health.amax, magnitude);
     for (const Matrix& scales : element_scales) {
       const auto scale = static_cast<float>(scales(i));
-      health.scale = std::max(health.scale, scale);
       if (!std::isfinite(magnitude)) continue;
+      if (magnitude > 0) health.scale = std::max(health.scale, scale);
       const double quotient = magnitude / scale;
       const double value = decode(encode(std::min(quotient, table.back()), format), format) * scale;
       ++health.cast;
@@ -204,6 +204,7 @@ RoleHealth health_of(const Matrix& x, DType format, std::span<const Matrix> elem
       squared_errors += std::pow(value - magnitude, 2.0);
     }
   }
+  if (health.nonzero == 0) health.scale = element_scales.empty() ? 1 : element_scales[0](0);
   health.limit = health.scale * static_cast<float>(table.back());
   health.error = squares > 0 ? std::sqrt(squared_errors / squares) : 0;
   return health;

@@ -208,6 +208,15 @@ cudaError_t cudaFree(void* devPtr) {
   return deallocate(devPtr, Space::kDevice);
 }
 
+// Work runs as it is queued, so the stream's order needs no pool.
+cudaError_t cudaMallocAsync(void** devPtr, size_t size, cudaStream_t /*hStream*/) {
+  return cudaMalloc(devPtr, size);
+}
+
+cudaError_t cudaFreeAsync(void* devPtr, cudaStream_t /*hStream*/) {
+  return cudaFree(devPtr);
+}
+
 cudaError_t cudaFreeHost(void* ptr) {
   return deallocate(ptr, Space::kPinned);
 }

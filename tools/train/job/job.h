@@ -22,8 +22,9 @@ class Job {
   virtual std::int64_t largest(std::int64_t value) { return value; }
   bool all_have(const std::string& text);
 
-  /// Without this call, as after an error, the launcher ends the other ranks when this one exits.
   virtual void finish() {}
+  /// Ends all ranks with an error, this one too.
+  virtual void abort() {}
 
  protected:
   Ranks ranks_;

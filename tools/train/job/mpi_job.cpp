@@ -32,14 +32,14 @@ class MpiJob final : public Job {
     MPI_Comm machine = MPI_COMM_NULL;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
     MPI_Comm_rank(machine, &rank_here_);
-    MPI_Comm_size(machine, &ranks_here_);
+    MPI_Comm_size(machine, &ranks_.on_this_machine);
     MPI_Comm_free(&machine);
   }
 
   std::unique_ptr<Context> open(const DeviceFlags& flags) override {
     DeviceFlags own = flags;
     if (own.threads == 0 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-      own.threads = fair_share_of_cores(ranks_here_);
+      own.threads = fair_share_of_cores(ranks_.on_this_machine);
     }
     // A scheduler may show each rank only its own GPU.
     own.gpu = rank_here_ % std::max(Device::cuda_count(), 1);
@@ -68,6 +68,8 @@ class MpiJob final : public Job {
     MPI_Finalize();
   }
 
+  void abort() override { MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE); }
+
  private:
   RankGroup connect(Device device) {
     if (!device.is_cuda()) return RankGroup::mpi(MPI_COMM_WORLD);
@@ -81,7 +83,6 @@ class MpiJob final : public Job {
   }
 
   int rank_here_ = 0;  // among the ranks on this machine
-  int ranks_here_ = 1;
   ncclComm* nccl_ = nullptr;
 };
 

@@ -193,7 +193,8 @@ bool Blas::try_gemm(Context& ctx, const Gemm& gemm) {
 }
 
 bool has_scale_modes(const Context& ctx) {
-  return CUBLAS_VERSION >= 120900 && compute_capability(ctx) == 90;
+  return CUBLAS_VERSION >= 120900 && compute_capability(ctx) == 90 &&
+         cublasLtGetVersion() >= 120900;
 }
 
 }  // namespace amaxis::cuda

@@ -45,8 +45,7 @@ void* Pool::allocate(std::int64_t bytes) {
          data);
   }
   if (!user_allocator_) runtime_.note_lent(data, bytes);
-  bytes_in_use_ += bytes;
-  peak_bytes_in_use_ = std::max(peak_bytes_in_use_, bytes_in_use_);
+  peak_bytes_in_use_ = std::max(peak_bytes_in_use_, bytes_in_use_ += bytes);
   return data;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -56,7 +57,8 @@ class Pool {
   std::map<std::int64_t, SizeClass> classes_;
   std::unordered_map<void*, Origin> origins_;
   std::int64_t system_allocations_ = 0;
-  std::int64_t bytes_in_use_ = 0;
+  std::atomic<std::int64_t> bytes_in_use_ =
+      0;  // a user's allocator may take memory back on any thread
   std::int64_t peak_bytes_in_use_ = 0;
 };
 

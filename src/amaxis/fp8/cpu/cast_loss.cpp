@@ -67,7 +67,7 @@ class Meter {
     loss_.nonzero += count_of(nonzero);
     loss_.saturated += count_of(quotients >= saturating_);
     loss_.flushed += count_of(hn::And(nonzero, codes == splat(0.0f)));
-    largest_scale_ = hn::Max(largest_scale_, scales);
+    largest_scale_ = hn::Max(largest_scale_, hn::IfThenElseZero(nonzero, scales));
     squares_.add(magnitudes);
     squared_errors_.add(codes * scales - magnitudes);
   }
@@ -125,6 +125,8 @@ HWY_FLATTEN CastLoss measure_as(const CastLossJob& job, const Tile& tile) {
 
 void measure_tile(const CastLossJob& job, const Tile& tile, CastLoss& loss) {
   visit_float(job.x.dtype, [&]<typename T>(T) { loss = measure_as<T>(job, tile); });
+  if (job.scales.data != nullptr && job.scales.per == ScalePer::tensor)
+    loss.largest_scale = job.scales.at(0);
 }
 
 }  // namespace amaxis::cpu::HWY_NAMESPACE

@@ -8,8 +8,8 @@ namespace amaxis {
 
 /// Starts as zero bytes. The second group counts a finite value once for each cast of it.
 struct CastLoss {
-  float amax;  // of the finite values
-  float largest_scale;
+  float amax;           // of the finite values
+  float largest_scale;  // a row or block of zeros has the placeholder 1, which does not count
   std::int64_t values;
   std::int64_t nans;
   std::int64_t infinities;

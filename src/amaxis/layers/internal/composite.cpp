@@ -36,6 +36,13 @@ Output check_token_result(const Check& check, std::string_view name, const Outpu
   return rows;
 }
 
+void check_apart_from_weights(const Check& check, std::string_view name, const TensorView& result,
+                              std::initializer_list<TensorView> weights) {
+  for (const TensorView& weight : weights) {
+    check.apart(name, result, "a weight", weight);
+  }
+}
+
 void check_weight_gradients(const Check& check, std::initializer_list<WeightGradient> gradients,
                             const TensorView& dy, const Output& dx,
                             std::initializer_list<NamedTensor> others) {

@@ -18,6 +18,10 @@ TensorView check_tokens(const Check& check, std::string_view name, const TensorV
 Output check_token_result(const Check& check, std::string_view name, const Output& result,
                           const Shape& shape, bool optional = false);
 
+/// Refuses a result that overlaps any of a layer's weights. Absent ones pass.
+void check_apart_from_weights(const Check& check, std::string_view name, const TensorView& result,
+                              std::initializer_list<TensorView> weights);
+
 /// A borrowed tensor of a layer, and where its gradient goes. Either may be absent.
 struct WeightGradient {
   std::string_view name;

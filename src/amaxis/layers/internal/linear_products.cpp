@@ -28,7 +28,7 @@ CastBuffers LinearProducts::cast_input(Context& ctx, const Matrix& x, bool train
     return kept;
   }
   QuantizeJob job = role_job(x, state, Role::input);
-  if (training) {
+  if (training && observes) {
     job.observation = pending_of(state, Role::input);
     job.carried = weight_cache.observation();
     job.carried_into = pending_of(state, Role::weight);
@@ -52,7 +52,7 @@ CastBuffers LinearProducts::forward(Context& ctx, const Matrix& x, const Matrix&
                  .bias = bias,
                  .native = native_y_,
                  .fast_accumulate = state.recipe().fast_accumulate});
-  if (training) {
+  if (training && observes) {
     health.measure(ctx, Role::input, input.loss_of(x));
     health.measure(ctx, Role::weight, weight.loss_of(weight_cache.master()));
   }
@@ -68,7 +68,7 @@ void LinearProducts::backward(Context& ctx, const Operand& x, DType activations,
   CastBuffers cast;
   if (uses_fp8()) {
     QuantizeJob job = role_job(dy, state, Role::grad);
-    job.observation = pending_of(state, Role::grad);
+    if (observes) job.observation = pending_of(state, Role::grad);
     cast = CastBuffers(ctx, job.format, dy,
                        {.as_is = dx || !transposed_dw_, .transposed = dw && transposed_dw_},
                        job.scales.per);
@@ -78,7 +78,7 @@ void LinearProducts::backward(Context& ctx, const Operand& x, DType activations,
     convert(ctx, dy, matrix_of(cast.values));
   }
   const Operand grad = cast.values || cast.transposed ? Operand(cast) : Operand(dy);
-  health.measure(ctx, Role::grad, grad.loss_of(dy));
+  if (observes) health.measure(ctx, Role::grad, grad.loss_of(dy));
 
   if (dx) {
     multiply(ctx, {.a = grad.summing_columns(),

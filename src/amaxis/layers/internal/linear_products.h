@@ -27,6 +27,7 @@ class LinearProducts {
   ScalingState state;
   WeightCache weight_cache;
   HealthProbe health;
+  bool observes = true;
 
  private:
   bool uses_fp8() const { return state.recipe().scaling != Scaling::none; }

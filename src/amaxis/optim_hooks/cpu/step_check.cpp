@@ -54,8 +54,8 @@ void share_sums(Context& ctx, const DecideJob& job) {
   note_kernel(ctx, "share_sums");
   const double* split = job.sums + job.own_chunks;
   serially(ctx, [&] {
-    *job.of_ranks = {WideSum::of(std::accumulate(job.sums, split, 0.0)),
-                     WideSum::of(std::accumulate(split, job.sums + job.chunks, 0.0)), 1.0f};
+    record_share(job, std::accumulate(job.sums, split, 0.0),
+                 std::accumulate(split, job.sums + job.chunks, 0.0));
   });
 }
 

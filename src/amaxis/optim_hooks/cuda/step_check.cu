@@ -30,8 +30,8 @@ __device__ double sum_of_chunks(const DecideJob& job, std::int64_t begin, std::i
 
 __global__ void share_sums_kernel(DecideJob job) {
   const double own = sum_of_chunks(job, 0, job.own_chunks);
-  const double replicated = sum_of_chunks(job, job.own_chunks, job.chunks);
-  if (threadIdx.x == 0) *job.of_ranks = {WideSum::of(own), WideSum::of(replicated), 1.0f};
+  const double elsewhere = sum_of_chunks(job, job.own_chunks, job.chunks);
+  if (threadIdx.x == 0) record_share(job, own, elsewhere);
 }
 
 __global__ void decide_step_kernel(DecideJob job) {

@@ -14,20 +14,20 @@ constexpr std::int64_t kKeptReports = 8;
 RoleHealth health_of(const Linear& layer, Role role, const CastLoss& loss) {
   const LayerRecipe& recipe = layer.scaling().recipe();
   const bool is_cast = recipe.scaling != Scaling::none;
-  return {
-      .layer = layer.name(),
-      .role = role,
-      .amax = loss.amax,
-      .scale = is_cast ? loss.largest_scale : 1.0f,
-      .limit = is_cast ? loss.largest_scale * format_of(recipe.formats[role]).largest : INFINITY,
-      .values = loss.values,
-      .nans = loss.nans,
-      .infinities = loss.infinities,
-      .cast = loss.cast,
-      .nonzero = loss.nonzero,
-      .saturated = loss.saturated,
-      .flushed = loss.flushed,
-      .error = loss.squares > 0 ? std::sqrt(loss.squared_errors / loss.squares) : 0};
+  const float scale = loss.largest_scale > 0 ? loss.largest_scale : 1.0f;
+  return {.layer = layer.name(),
+          .role = role,
+          .amax = loss.amax,
+          .scale = scale,
+          .limit = is_cast ? scale * format_of(recipe.formats[role]).largest : INFINITY,
+          .values = loss.values,
+          .nans = loss.nans,
+          .infinities = loss.infinities,
+          .cast = loss.cast,
+          .nonzero = loss.nonzero,
+          .saturated = loss.saturated,
+          .flushed = loss.flushed,
+          .error = loss.squares > 0 ? std::sqrt(loss.squared_errors / loss.squares) : 0};
 }
 
 }  // namespace

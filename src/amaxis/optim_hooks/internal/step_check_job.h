@@ -45,15 +45,6 @@ struct WideSum {
   AMAXIS_PORTABLE double value() const { return small / kShift + medium + large * kShift; }
 };
 
-/// One rank's part in the norm, or the sum of all ranks' parts.
-struct RankSums {
-  WideSum own;
-  WideSum replicated;
-  float ranks;
-
-  AMAXIS_PORTABLE double total() const { return own.value() + replicated.value() / ranks; }
-};
-
 /// Squares are summed in FP64, where those of FP32 values can neither overflow nor underflow.
 struct DecideJob {
   const double* sums;  // one per chunk
@@ -63,12 +54,17 @@ struct DecideJob {
   Verdict* to_apply;  // null, or takes the factor and leaves 1 in `verdict`
 
   // With a group of ranks, share_sums writes this, and decide_step reads it in place of `sums`.
-  RankSums* of_ranks = nullptr;
-  std::int64_t own_chunks = 0;  // the others are of replicated gradients
+  WideSum* of_ranks = nullptr;
+  std::int64_t own_chunks = 0;  // the others are of gradients that another rank counts
 };
 
+/// What another rank counts matters here only if it is not finite.
+AMAXIS_PORTABLE void record_share(const DecideJob& job, double own, double elsewhere) {
+  *job.of_ranks = WideSum::of(elsewhere <= DBL_MAX ? own : elsewhere);
+}
+
 AMAXIS_PORTABLE void record_verdict(const DecideJob& job, double sum_of_chunks) {
-  const double norm = sqrt(job.of_ranks != nullptr ? job.of_ranks->total() : sum_of_chunks);
+  const double norm = sqrt(job.of_ranks != nullptr ? job.of_ranks->value() : sum_of_chunks);
   Verdict verdict{static_cast<float>(norm), 0.0f, 1.0f};
   if (norm <= DBL_MAX) {
     const bool clips = job.clip > 0 && norm > job.clip;

@@ -1,0 +1,114 @@
+#include "amaxis/torch/internal/layer_call.h"
+
+#include <ATen/autocast_mode.h>
+
+#include <cmath>
+
+#include "amaxis/layers/linear.h"
+
+namespace amaxis::nn {
+namespace {
+
+at::Tensor layer_input(const at::Tensor& x) {
+  at::Tensor rows = with_even_rows(x);
+  const at::DeviceType device = x.device().type();
+  if (!at::autocast::is_autocast_enabled(device)) return rows;
+  return rows.to(at::autocast::get_autocast_dtype(device));
+}
+
+void set_training(Layer& layer, bool training) {
+  for (amaxis::Linear* linear : layer.linears()) {
+    linear->freeze_scaling(!training);
+  }
+}
+
+// Shaped as the cache, so that autograd hands the cache's FP32 gradient from call to call.
+at::Tensor link_to(const at::Tensor& cache) {
+  const std::vector<std::int64_t> no_strides(cache.dim(), 0);
+  return at::empty_strided(cache.sizes(), no_strides, cache.options().dtype(at::kFloat));
+}
+
+void run_backward(const BackwardCall& call, const LayerBackward& backward, std::size_t first_link) {
+  std::vector<TensorView> views;
+  for (std::size_t i = 0; i < first_link; ++i) {
+    views.push_back(view_of(call.gradients[i]));
+  }
+  // The cache's gradient is updated in place, and passed on to the call before.
+  for (std::size_t link = 0; link + 1 < call.upstream.size(); ++link) {
+    views.push_back(view_of(call.upstream[link + 1]));
+    call.gradients[first_link + link] = call.upstream[link + 1];
+  }
+  views.resize(first_link + 2);
+  backward(call.ctx, view_of(with_even_rows(call.upstream[0])), views);
+}
+
+}  // namespace
+
+at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForward& forward) {
+  const std::shared_ptr<Layer> layer = call.owner.layer();
+  const Tensors weights = call.owner.weights();
+  Tensors inputs = {layer_input(x)};
+  inputs.insert(inputs.end(), weights.begin(), weights.end());
+  const std::size_t first_link = inputs.size();
+  if (call.storage != nullptr)
+    inputs.insert(inputs.end(), call.storage->links.begin(), call.storage->links.end());
+  inputs.resize(first_link + 2);
+  const bool recording = needs_gradients(inputs);
+
+  const Tensors outputs = differentiable(inputs, [&](Context& ctx) -> ForwardResult {
+    std::vector<std::int64_t> sizes = x.sizes().vec();
+    sizes.back() = call.outputs;
+    Tensors results = {at::empty(sizes, inputs[0].options())};
+    set_training(*layer, call.training);
+    LayerBackward backward = forward(ctx, recording, view_of(inputs[0]), view_of(results[0]));
+    if (recording && call.storage != nullptr) {
+      results.insert(results.end(), {link_to(call.storage->k), link_to(call.storage->v)});
+    }
+    // x is not saved: the layer keeps its own copy, in FP8.
+    return {results, weights, [=, training = call.training](const BackwardCall& later) {
+              set_training(*layer, training);
+              run_backward(later, backward, first_link);
+            }};
+  });
+  if (outputs.size() > 1) call.storage->links.assign(outputs.begin() + 1, outputs.end());
+  return outputs[0];
+}
+
+std::shared_ptr<const KeyValue> shared_views_of(const PagedStorage& storage) {
+  struct Held {
+    Tensors tensors;
+    KeyValue views;
+  };
+  const auto held = std::make_shared<Held>(
+      Held{{storage.k, storage.v}, {view_of(storage.k), view_of(storage.v)}});
+  return {held, &held->views};
+}
+
+const SharedSequencePlan& uniform_plan(const at::Tensor& x, SharedSequencePlan& last) {
+  if (!x.defined() || x.dim() < 2 || x.dim() > 3) {
+    throw Error("forward: x: expected [batch, length, width] or [length, width], or a plan");
+  }
+  Context& ctx = current_context(x.device());
+  const std::int64_t sequences = x.dim() == 3 ? x.size(0) : 1;
+  const bool fits = last && last->sequences() == sequences &&
+                    last->tokens() == sequences * x.size(-2) &&
+                    last->device_offsets().device() == ctx.device();
+  if (!fits)
+    last = std::make_shared<SequencePlan>(SequencePlan::uniform(ctx, sequences, x.size(-2)));
+  return last;
+}
+
+at::Tensor initial_matrix(std::int64_t outputs, std::int64_t inputs) {
+  const double bound = 1 / std::sqrt(static_cast<double>(inputs));
+  return at::empty({outputs, inputs}).uniform_(-bound, bound);
+}
+
+void check_sizes(const std::string& layer,
+                 std::initializer_list<std::pair<const char*, std::int64_t>> sizes) {
+  for (const auto& [name, size] : sizes) {
+    if (size <= 0)
+      throw Error(c10::str("layer '", layer, "': ", name, ": expected 1 or more, got ", size));
+  }
+}
+
+}  // namespace amaxis::nn

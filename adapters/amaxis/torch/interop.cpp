@@ -1,0 +1,88 @@
+#include "amaxis/torch/interop.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <map>
+#include <tuple>
+
+#include "amaxis/core/error.h"
+
+namespace amaxis::nn {
+namespace {
+
+Device device_of(at::Device device) {
+  if (device.is_cpu()) return Device::cpu();
+  if (!device.is_cuda()) throw Error("expected the CPU or a CUDA device, got " + device.str());
+  if (device.has_index()) return Device::cuda(device.index());
+  return Device::cuda(c10::impl::VirtualGuardImpl(at::kCUDA).getDevice().index());
+}
+
+DType dtype_of(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat: return DType::f32;
+    case at::kHalf: return DType::f16;
+    case at::kBFloat16: return DType::bf16;
+    case at::kFloat8_e4m3fn: return DType::e4m3;
+    case at::kFloat8_e5m2: return DType::e5m2;
+    case at::kByte: return DType::u8;
+    case at::kInt: return DType::i32;
+    case at::kLong: return DType::i64;
+    default:
+      throw Error(std::string("expected a Float, Half or BFloat16 tensor, got ") +
+                  c10::toString(type));
+  }
+}
+
+// torch's caching allocator ties a block to the stream that is current, which is the context's.
+class TorchAllocator final : public Allocator {
+ public:
+  explicit TorchAllocator(at::Device device) : device_(device) {}
+
+  void* allocate(std::size_t bytes) override {
+    const c10::DeviceGuard guard(device_);
+    return c10::GetAllocator(device_.type())->raw_allocate(bytes);
+  }
+  void deallocate(void* data, std::size_t /*bytes*/) noexcept override {
+    c10::GetAllocator(device_.type())->raw_deallocate(data);
+  }
+
+ private:
+  at::Device device_;
+};
+
+}  // namespace
+
+TensorView view_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  if (tensor.layout() != at::kStrided) throw Error("expected a dense tensor, got a sparse one");
+  const auto shape_of = [](at::IntArrayRef sizes) {
+    return Shape(std::span(sizes.data(), sizes.size()));
+  };
+  const Device device = device_of(tensor.device());
+  return {tensor.data_ptr(), dtype_of(tensor.scalar_type()), device, shape_of(tensor.sizes()),
+          shape_of(tensor.strides())};
+}
+
+Context& current_context(at::Device device) {
+  const Device own = device_of(device);
+  ContextOptions options;
+  if (own.is_cuda()) {
+    device.set_index(static_cast<at::DeviceIndex>(own.index()));
+    options.stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+  } else {
+    options.threads = at::get_num_threads();
+  }
+  // One thread at a time may use a context, and autograd has threads of its own.
+  thread_local std::map<std::tuple<int, int, std::optional<void*>>, std::unique_ptr<Context>>
+      contexts;
+  std::unique_ptr<Context>& context = contexts[{own.index(), options.threads, options.stream}];
+  if (!context) {
+    options.allocator = std::make_shared<TorchAllocator>(device);
+    context = std::make_unique<Context>(own, options);
+  }
+  return *context;
+}
+
+}  // namespace amaxis::nn

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include "amaxis/optim_hooks/step_hooks.h"
+#include "amaxis/torch/fp8_module.h"
+
+namespace amaxis::nn {
+
+/// What a libtorch loop calls in place of, or after, `optimizer.step()`.
+class StepHooks {
+ public:
+  /// Finds the amaxis modules in `model`, which is on its device by now, and keeps them alive.
+  explicit StepHooks(const std::shared_ptr<torch::nn::Module>& model,
+                     const StepHooksOptions& options = {});
+  template <typename Impl>
+  explicit StepHooks(const torch::nn::ModuleHolder<Impl>& model,
+                     const StepHooksOptions& options = {})
+      : StepHooks(std::static_pointer_cast<torch::nn::Module>(model.ptr()), options) {}
+
+  /// Clips the optimizer's gradients in place, steps it unless one is not finite, and calls
+  /// `after_step`. It waits for the stream, to learn whether to step.
+  StepCheck::Values step(torch::optim::Optimizer& optimizer, const StepCheckOptions& options = {});
+
+  /// For a loop that steps its optimizer itself. It does not wait.
+  void after_step();
+
+  /// For health figures, unmatched overrides, and scaling state as a file of its own.
+  amaxis::StepHooks& core();
+  Context& context() const;
+
+ private:
+  std::vector<Layer*> layers() const;
+
+  std::vector<std::shared_ptr<LayerOwner>> owners_;
+  amaxis::StepHooks core_;
+};
+
+}  // namespace amaxis::nn

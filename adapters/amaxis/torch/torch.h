@@ -1,0 +1,9 @@
+#pragma once
+
+// The whole libtorch adapter. See docs/libtorch.md.
+
+#include "amaxis/torch/attention.h"
+#include "amaxis/torch/functions.h"
+#include "amaxis/torch/gated_delta.h"
+#include "amaxis/torch/linear.h"
+#include "amaxis/torch/step_hooks.h"

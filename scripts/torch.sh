@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Installs PyTorch and transformers under build/, builds the libtorch adapter, and runs the tests
+# that need them. AMAXIS_TORCH_PYTHON names a Python that has both already.
+# Usage: scripts/torch.sh [CMake options]
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$(readlink -f "$0")")/common.sh"
+
+python=${AMAXIS_TORCH_PYTHON:-$build/torch-venv/bin/python}
+if [[ -z ${AMAXIS_TORCH_PYTHON:-} ]]; then
+  need python
+  [[ -x $build/torch-venv/bin/pip ]] || python3 -m venv "$build/torch-venv"
+  say "installing PyTorch and transformers, about 6 GB once"
+  "$python" -m pip install --quiet --disable-pip-version-check --no-compile \
+    -r "$root/scripts/requirements-torch.txt"
+fi
+libtorch=$("$python" -c 'import torch; print(torch.__path__[0])')
+
+options=(-DAMAXIS_TORCH=ON -UAMAXIS_TORCH_CPU_LIBRARY "-DTORCH_INSTALL_PREFIX=$libtorch" "$@")
+if has_test_configuration; then configure "${options[@]}"; else configure_for_tests "${options[@]}"; fi
+build_targets all
+
+export AMAXIS_BIN=$build/bin AMAXIS_LAYER_CASES=$build/layer-cases OMP_WAIT_POLICY=passive
+say "the adapter and its example"
+ctest --test-dir "$build" --output-on-failure --no-tests=error -R '^(torch|cli-examples)$'
+"$root/tests/package/test_package.sh" torch "$libtorch"
+
+say "the layers against transformers' modules"
+cd "$root/tests"
+rm -rf "$AMAXIS_LAYER_CASES"
+"$python" -B torch/layer_cases.py "$AMAXIS_LAYER_CASES"
+for program in "$AMAXIS_BIN"/amaxis-tests{,-emulated}; do
+  [[ ! -x $program ]] || "$program" --gtest_brief=1 --gtest_filter='Transformers*'
+done
+
+say "fine-tuning a Llama"
+cd finetune
+"$python" -B -m unittest discover

@@ -1,0 +1,35 @@
+# A user's project. It takes amaxis from AMAXIS_GIT_URL if that is set, and else from a package.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+function(list_host_settings result)
+  get_directory_property(options COMPILE_OPTIONS)
+  get_directory_property(definitions COMPILE_DEFINITIONS)
+  set(${result} "${options}|${definitions}|${CMAKE_BUILD_TYPE}|${CMAKE_CXX_FLAGS}|\
+${CMAKE_CXX_STANDARD}|${CMAKE_CUDA_ARCHITECTURES}|${CMAKE_CUDA_FLAGS}|\
+${CMAKE_RUNTIME_OUTPUT_DIRECTORY}|${CMAKE_POSITION_INDEPENDENT_CODE}|${BUILD_SHARED_LIBS}" PARENT_SCOPE)
+endfunction()
+
+list_host_settings(before)
+if(AMAXIS_GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(amaxis GIT_REPOSITORY ${AMAXIS_GIT_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(amaxis)
+elseif(WITH_TORCH)
+  find_package(amaxis 0.1 REQUIRED COMPONENTS torch)
+else()
+  find_package(amaxis 0.1 REQUIRED)
+endif()
+list_host_settings(after)
+if(NOT before STREQUAL after)
+  message(FATAL_ERROR "amaxis changed this project's settings from ${before} to ${after}")
+endif()
+foreach(target amaxis-tests amaxis-command amaxis-minimal amaxis_reference)
+  if(TARGET ${target})
+    message(FATAL_ERROR "amaxis brought its target ${target}")
+  endif()
+endforeach()
+
+file(GLOB sources *.cpp)
+add_executable(consumer ${sources})
+target_link_libraries(consumer PRIVATE $<IF:$<BOOL:${WITH_TORCH}>,amaxis::torch,amaxis::amaxis>)
