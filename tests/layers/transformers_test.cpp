@@ -1,0 +1,220 @@
+// The layers against transformers' own modules, on the cases that tests/torch/layer_cases.py saves.
+#include <fmt/core.h>
+
+#include <cstdlib>
+
+#include "amaxis/core/tensor_file.h"
+#include "amaxis/layers/attention.h"
+#include "amaxis/layers/gated_delta.h"
+#include "amaxis/layers/latent_attention.h"
+#include "support/device_test.h"
+
+namespace amaxis::test {
+namespace {
+
+using enum DType;
+using Variant = GatedDelta::Variant;
+
+constexpr const char* kFolderVariable = "AMAXIS_LAYER_CASES";
+constexpr LayerRecipe kPlain{.scaling = Scaling::none};
+
+// A layer's weights or their gradients, and their names, in the order of its `Weights`.
+using WeightSet = std::array<Tensor, 9>;
+using Names = std::vector<std::string>;
+
+// A gradient passes through some 25 roundings, whose errors add in squares.
+double layer_tolerance(DType dtype) {
+  return 5 * tolerance_of(dtype);
+}
+
+// One case on the device, with activations of one type.
+struct Case {
+  template <class Number>
+  std::optional<Number> option(const std::string& name) const {
+    if (!file.metadata().contains(name)) return std::nullopt;
+    return static_cast<Number>(std::stod(file.metadata().at(name)));
+  }
+  std::int64_t sequences() const { return x.size(0); }
+  std::int64_t length() const { return x.size(1); }
+
+  TensorFile file;
+  WeightSet weights, gradients;
+  Tensor x, dy, y, dx;  // [sequences, length, width]
+};
+
+RopeOptions rope_of(Context& ctx, const Case& c) {
+  RopeOptions rope{.base = c.option<double>("rope_base").value_or(0),
+                   .interleaved = c.option<bool>("rope_interleaved").value_or(false)};
+  if (c.file.contains("rope_frequencies")) {
+    const std::vector<float> frequencies = to_floats(ctx, c.file.at("rope_frequencies"));
+    rope.frequencies.assign(frequencies.begin(), frequencies.end());
+  }
+  return rope;
+}
+
+template <class AnyLayer>
+void train_on_sequences(Context& ctx, AnyLayer& layer, const Case& c,
+                        const typename AnyLayer::Gradients& gradients) {
+  const SequencePlan plan = SequencePlan::uniform(ctx, c.sequences(), c.length());
+  layer.backward(ctx, plan, layer.forward(ctx, plan, c.x, c.y), c.dy, gradients);
+}
+
+template <class AnyLayer>
+void train_through_cache(Context& ctx, AnyLayer& layer, const Case& c,
+                         const typename AnyLayer::Gradients& gradients) {
+  constexpr std::int64_t kPageSize = 16;
+  PagedCache cache(c.sequences() * (c.length() / kPageSize + 1), kPageSize);
+  const KeyValue storage = layer.add_storage(ctx, cache, c.x.dtype());
+  std::vector<PagedCache::Extension> prompts(c.sequences());
+  for (PagedCache::Extension& prompt : prompts) {
+    prompt = {cache.create(), c.length()};
+  }
+  PagedPlan plan;
+  cache.extend(ctx, prompts, plan);
+  layer.backward(ctx, plan, storage, layer.forward(ctx, plan, storage, c.x, c.y), c.dy, gradients);
+}
+
+void train_attention(Context& ctx, const Case& c, bool paged) {
+  const WeightSet& w = c.weights;
+  const WeightSet& dw = c.gradients;
+  Attention layer(ctx, kPlain, "attention", {w[0], w[1], w[2], w[3], w[4], w[5]},
+                  {.heads = c.option<int>("heads").value_or(0),
+                   .kv_heads = c.option<int>("kv_heads").value_or(0),
+                   .scale = c.option<float>("scale"),
+                   .rope = rope_of(ctx, c),
+                   .norm_epsilon = c.option<float>("norm_epsilon").value_or(1e-6f)});
+  const Attention::Gradients gradients{c.dx, dw[0], dw[1], dw[2], dw[3], dw[4], dw[5]};
+  if (paged) {
+    train_through_cache(ctx, layer, c, gradients);
+  } else {
+    train_on_sequences(ctx, layer, c, gradients);
+  }
+}
+
+void train_latent_attention(Context& ctx, const Case& c) {
+  const WeightSet& w = c.weights;
+  const WeightSet& dw = c.gradients;
+  LatentAttention layer(ctx, kPlain, "mla", {w[0], w[1], w[2], w[3], w[4], w[5], w[6]},
+                        {.heads = c.option<int>("heads").value_or(0),
+                         .scale = c.option<float>("scale"),
+                         .rope = rope_of(ctx, c)});
+  train_through_cache(ctx, layer, c, {c.dx, dw[0], dw[1], dw[2], dw[3], dw[4], dw[5], dw[6]});
+}
+
+void train_gated_delta(Context& ctx, const Case& c, Variant variant) {
+  const WeightSet& w = c.weights;
+  const WeightSet& dw = c.gradients;
+  GatedDelta layer(ctx, kPlain, "delta", {w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8]},
+                   {.variant = variant,
+                    .key_heads = c.option<int>("key_heads").value_or(0),
+                    .norm_epsilon = c.option<float>("norm_epsilon").value_or(0)});
+  train_on_sequences(ctx, layer, c,
+                     {c.dx, dw[0], dw[1], dw[2], dw[3], dw[4], dw[5], dw[6], dw[7], dw[8]});
+}
+
+std::vector<TensorFile> load_cases(const std::filesystem::path& folder, const std::string& kind) {
+  std::vector<TensorFile> files;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().extension() != ".safetensors") continue;
+    TensorFile file = TensorFile::load(entry.path());
+    if (file.metadata()["kind"] == kind) files.push_back(std::move(file));
+  }
+  return files;
+}
+
+class Transformers : public DeviceTest {
+ protected:
+  void SetUp() override {
+    const char* folder = std::getenv(kFolderVariable);
+    if (folder == nullptr) {
+      GTEST_SKIP() << kFolderVariable << " does not name a folder from tests/torch/layer_cases.py";
+    }
+    folder_ = folder;
+    DeviceTest::SetUp();
+  }
+
+  void expect_cases(const std::string& kind, const Names& names,
+                    const std::function<void(const Case&)>& train) {
+    const std::vector<TensorFile> files = load_cases(folder_, kind);
+    ASSERT_FALSE(files.empty()) << folder_ << " has no case of the kind " << kind;
+    for (const TensorFile& file : files) {
+      for (const DType dtype : {f32, bf16}) {
+        SCOPED_TRACE(fmt::format("{} in {}", file.origin(), to_string(dtype)));
+        const Case c = upload(file, names, dtype);
+        train(c);
+        expect_results(c, names);
+      }
+    }
+  }
+
+  void expect_attention(bool paged) {
+    expect_cases("attention", {"qkv", "out", "qkv_bias", "out_bias", "q_norm", "k_norm"},
+                 [&](const Case& c) { train_attention(ctx(), c, paged); });
+  }
+
+  void expect_gated_delta(const std::string& kind, Variant variant) {
+    expect_cases(kind,
+                 {"qkv", "gates", "conv", "a_log", "dt_bias", "norm", "out", "z_up", "decay_up"},
+                 [&](const Case& c) { train_gated_delta(ctx(), c, variant); });
+  }
+
+ private:
+  Case upload(const TensorFile& file, const Names& names, DType dtype) {
+    const auto read = [&](const std::string& name, DType type) {
+      return tensor(floats(file.at(name)), type, file.at(name).shape());
+    };
+    Case c;
+    c.file = file;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (file.contains("weights." + names[i])) c.weights[i] = read("weights." + names[i], f32);
+    }
+    c.gradients = poisoned_like(c.weights);
+    c.x = read("x", dtype);
+    c.dy = read("dy", dtype);
+    c.y = poisoned(dtype, c.dy.shape());
+    c.dx = poisoned(dtype, c.x.shape());
+    return c;
+  }
+
+  void expect_results(const Case& c, const Names& names) {
+    std::map<std::string, TensorView> results = {{"y", c.y}, {"dx", c.dx}};
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (c.gradients[i]) results["gradients." + names[i]] = c.gradients[i];
+    }
+    for (const std::string& name : c.file.names()) {
+      EXPECT_TRUE(!name.starts_with("gradients.") || results.contains(name))
+          << name << " is unused";
+    }
+    const double tolerance = layer_tolerance(c.x.dtype());
+    for (const auto& [name, got] : results) {
+      EXPECT_TRUE(is_close(floats(got), floats(c.file.at(name)), tolerance)) << name;
+    }
+  }
+
+  std::filesystem::path folder_;
+};
+AMAXIS_ON_EVERY_DEVICE(Transformers);
+
+TEST_P(Transformers, AttentionMatchesLlama) {
+  expect_attention(/*paged=*/false);
+}
+
+TEST_P(Transformers, AttentionOverACacheMatchesLlama) {
+  expect_attention(/*paged=*/true);
+}
+
+TEST_P(Transformers, LatentAttentionMatchesDeepSeekV3) {
+  expect_cases("latent_attention", {"q_down", "q_norm", "q", "kv_down", "kv_norm", "kv_up", "out"},
+               [&](const Case& c) { train_latent_attention(ctx(), c); });
+}
+
+TEST_P(Transformers, GatedDeltaNetMatchesQwen3Next) {
+  expect_gated_delta("gated_delta_net", Variant::gated_delta_net);
+}
+
+TEST_P(Transformers, KdaMatchesKimiLinear) {
+  expect_gated_delta("kda", Variant::kda);
+}
+
+}  // namespace
+}  // namespace amaxis::test
