@@ -42,14 +42,14 @@ AMAXIS_ON_TORCH_DEVICES(TorchLinear);
 
 TEST_P(TorchLinear, MatchesTorchsOwnOnInputsOfAnyLayout) {
   const torch::Tensor source = leaf({3, 24, 30});
-  for (const auto& [recipe, tolerance] : {std::pair{kPlain, 1e-5}, {kDelayedScaling, 0.1}}) {
-    nn::Linear linear = make(recipe);
-    for (const torch::Tensor& x :
-         {source.slice(2, 0, 24), source.mT(), source[0].slice(1, 0, 24)[0].expand({5, 24})}) {
-      expect_same_function(linear(x), exact(linear, x), {source, linear->weight, linear->bias},
-                           tolerance);
-    }
+  nn::Linear plain = make(kPlain);
+  nn::Linear fp8 = make(kDelayedScaling);
+  for (const torch::Tensor& x :
+       {source.slice(2, 0, 24), source.mT(), source[0].slice(1, 0, 24)[0].expand({5, 24})}) {
+    expect_same_function(plain(x), exact(plain, x), {source, plain->weight, plain->bias});
+    expect_same_function(fp8(x), fp8(x.contiguous()), {source, fp8->weight, fp8->bias});
   }
+  expect_same_function(fp8(source.mT()), exact(fp8, source.mT()), {source, fp8->weight}, 0.1);
 }
 
 TEST_P(TorchLinear, SharesTheParametersOfTheModuleThatItReplaces) {

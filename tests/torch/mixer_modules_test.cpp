@@ -66,13 +66,14 @@ class TorchMixers : public TorchTest {
     const torch::NoGradGuard no_grad;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const auto norm = gradients[i].norm().item<double>();
-      const torch::Tensor step = gradients[i] * (0.01 / norm);
+      const double distance = std::min(0.01, 0.05 / norm);  // shorter where the loss is steep
+      const torch::Tensor step = gradients[i] * (distance / norm);
       inputs[i].add_(step);
       const auto above = loss().item<double>();
       inputs[i].sub_(2 * step);
       const auto below = loss().item<double>();
       inputs[i].add_(step);
-      EXPECT_NEAR((above - below) / 0.02, norm, 0.02 * norm) << "input " << i;
+      EXPECT_NEAR((above - below) / (2 * distance), norm, 0.02 * norm) << "input " << i;
     }
   }
 };

@@ -31,10 +31,10 @@ at::Tensor pages_of(const PagedCache& cache, std::int64_t heads, std::int64_t si
 AttentionImpl::AttentionImpl(Recipe recipe, std::string name, const AttentionShape& shape,
                              amaxis::Attention::Options options)
     : Fp8Module(std::move(recipe), std::move(name)), shape_(shape), options_(std::move(options)) {
-  check_sizes(name_, {{"width", shape.width}, {"heads", options_.heads}});
+  check_sizes(layer_name_, {{"width", shape.width}, {"heads", options_.heads}});
   if (shape_.head_size == 0) shape_.head_size = shape.width / options_.heads;
   if (options_.kv_heads == 0) options_.kv_heads = options_.heads;
-  check_sizes(name_, {{"head_size", shape_.head_size}, {"kv_heads", options_.kv_heads}});
+  check_sizes(layer_name_, {{"head_size", shape_.head_size}, {"kv_heads", options_.kv_heads}});
   register_weights();
 }
 
@@ -53,7 +53,7 @@ void AttentionImpl::bind(Context& ctx, std::span<const TensorView> views,
                          std::shared_ptr<Layer>& bound) const {
   const amaxis::Attention::Weights all{views[0], views[1], views[2], views[3], views[4], views[5]};
   if (bound) return static_cast<amaxis::Attention&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::Attention>(ctx, recipe_, name_, all, options_);
+  bound = std::make_shared<amaxis::Attention>(ctx, recipe_, layer_name_, all, options_);
 }
 
 at::Tensor AttentionImpl::forward(const at::Tensor& x) {
@@ -81,12 +81,12 @@ PagedStorage AttentionImpl::make_storage(const PagedCache& cache, at::ScalarType
 LatentAttentionImpl::LatentAttentionImpl(Recipe recipe, std::string name, const LatentShape& shape,
                                          amaxis::LatentAttention::Options options)
     : Fp8Module(std::move(recipe), std::move(name)), shape_(shape), options_(std::move(options)) {
-  check_sizes(name_, {{"width", shape.width},
-                      {"heads", options_.heads},
-                      {"latent_size", shape.latent_size},
-                      {"plain_size", shape.plain_size},
-                      {"positional_size", shape.positional_size},
-                      {"value_size", shape.value_size}});
+  check_sizes(layer_name_, {{"width", shape.width},
+                            {"heads", options_.heads},
+                            {"latent_size", shape.latent_size},
+                            {"plain_size", shape.plain_size},
+                            {"positional_size", shape.positional_size},
+                            {"value_size", shape.value_size}});
   register_weights();
 }
 
@@ -115,7 +115,7 @@ void LatentAttentionImpl::bind(Context& ctx, std::span<const TensorView> views,
                                              .kv_up = views[5],
                                              .out = views[6]};
   if (bound) return static_cast<amaxis::LatentAttention&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::LatentAttention>(ctx, recipe_, name_, all, options_);
+  bound = std::make_shared<amaxis::LatentAttention>(ctx, recipe_, layer_name_, all, options_);
 }
 
 at::Tensor LatentAttentionImpl::forward_paged(const SharedPagedPlan& plan, PagedStorage& storage,

@@ -88,8 +88,9 @@ void LayerOwner::load_scaling(torch::serialize::InputArchive& archive) {
     bytes = bytes.cpu().contiguous();
     state = TensorFile::parse({static_cast<const std::byte*>(bytes.data_ptr()), bytes.nbytes()});
     for (const SavedLayer& saved : read_scaling_state(*state)) {
-      if (saved.name == name_ || saved.name.starts_with(name_ + ".")) continue;
-      throw Error("layer '" + name_ + "': load: the scaling state was saved under another name");
+      if (saved.name == layer_name_ || saved.name.starts_with(layer_name_ + ".")) continue;
+      throw Error("layer '" + layer_name_ +
+                  "': load: the scaling state was saved under another name");
     }
   }
   if (!layer_) {

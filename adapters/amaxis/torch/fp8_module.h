@@ -27,7 +27,7 @@ class LayerOwner {
 
  protected:
   LayerOwner(Recipe recipe, std::string name)
-      : recipe_(std::move(recipe)), name_(std::move(name)) {}
+      : recipe_(std::move(recipe)), layer_name_(std::move(name)) {}
 
   /// Makes `layer` if it is null, and otherwise rebinds it.
   virtual void bind(Context& ctx, std::span<const TensorView> weights,
@@ -41,7 +41,7 @@ class LayerOwner {
   void load_scaling(torch::serialize::InputArchive& archive);
 
   Recipe recipe_;
-  std::string name_;
+  std::string layer_name_;
 
  private:
   // A weight as the layer last saw it.
@@ -92,7 +92,7 @@ class Fp8Module : public torch::nn::Cloneable<Derived>, public LayerOwner {
   }
 
   void pretty_print(std::ostream& stream) const override {
-    stream << this->name() << '(' << name_ << ')';
+    stream << this->name() << '(' << layer_name_ << ')';
   }
 
  protected:

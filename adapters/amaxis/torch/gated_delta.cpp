@@ -24,13 +24,13 @@ GatedDeltaImpl::GatedDeltaImpl(Recipe recipe, std::string name, const DeltaShape
     : Fp8Module(std::move(recipe), std::move(name)), shape_(shape), options_(options) {
   if (shape_.gate_rank == 0) shape_.gate_rank = shape.value_size;
   if (options_.key_heads == 0) options_.key_heads = shape.heads;
-  check_sizes(name_, {{"width", shape.width},
-                      {"heads", shape.heads},
-                      {"key_size", shape.key_size},
-                      {"value_size", shape.value_size},
-                      {"conv_width", shape.conv_width},
-                      {"gate_rank", shape_.gate_rank},
-                      {"key_heads", options_.key_heads}});
+  check_sizes(layer_name_, {{"width", shape.width},
+                            {"heads", shape.heads},
+                            {"key_size", shape.key_size},
+                            {"value_size", shape.value_size},
+                            {"conv_width", shape.conv_width},
+                            {"gate_rank", shape_.gate_rank},
+                            {"key_heads", options_.key_heads}});
   register_weights();
 }
 
@@ -57,7 +57,7 @@ void GatedDeltaImpl::bind(Context& ctx, std::span<const TensorView> views,
   const amaxis::GatedDelta::Weights all{views[0], views[1], views[2], views[3], views[4],
                                         views[5], views[6], views[7], views[8]};
   if (bound) return static_cast<amaxis::GatedDelta&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::GatedDelta>(ctx, recipe_, name_, all, options_);
+  bound = std::make_shared<amaxis::GatedDelta>(ctx, recipe_, layer_name_, all, options_);
 }
 
 at::Tensor GatedDeltaImpl::forward(const at::Tensor& x) {
@@ -83,7 +83,7 @@ at::Tensor GatedDeltaImpl::decode(const DeltaState& state, const at::Tensor& x) 
       [&](Context& ctx, bool recording, const TensorView& input,
           const TensorView& y) -> LayerBackward {
         if (recording)
-          throw Error("layer '" + name_ + "': decode has no gradients; use a NoGradGuard");
+          throw Error("layer '" + layer_name_ + "': decode has no gradients; use a NoGradGuard");
         core.evaluate(ctx, plan, {view_of(state.conv), view_of(state.delta)}, input, y);
         return nullptr;
       });

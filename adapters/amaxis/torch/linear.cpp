@@ -33,7 +33,7 @@ void LinearImpl::adopt(const torch::nn::LinearImpl& original) {
 void LinearImpl::bind(Context& ctx, std::span<const TensorView> views,
                       std::shared_ptr<Layer>& bound) const {
   if (bound) return static_cast<amaxis::Linear&>(*bound).rebind(ctx, views[0], views[1]);
-  bound = std::make_shared<amaxis::Linear>(ctx, recipe_, name_, views[0], views[1]);
+  bound = std::make_shared<amaxis::Linear>(ctx, recipe_, layer_name_, views[0], views[1]);
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
