@@ -33,7 +33,7 @@ Cure widen_formats(const std::vector<Role>& roles, LayerRecipe settings) {
     if (role == Role::grad) settings.formats.grad = DType::e5m2;
   }
   Cure cure{rescaled(settings, settings.scaling),
-            "e5m2, which gives up a bit of precision for the range that fine scales still lack"};
+            "e5m2, which gives up a bit of precision for the range that rows or blocks still lack"};
 
   int wide_roles = 0;  // any two roles meet in a product
   for (const Role role : kRoles)
@@ -57,7 +57,7 @@ Cure cure_underflow(const std::vector<Role>& roles, LayerRecipe settings) {
   for (const Role role : roles) {
     if (settings.formats[role] != DType::e5m2) continue;
     settings.scaling = Scaling::none;
-    return {settings, "no FP8, since even e5m2 with fine scales lacks the range"};
+    return {settings, "no FP8, since even e5m2 in rows or blocks lacks the range"};
   }
   return widen_formats(roles, settings);
 }
