@@ -19,8 +19,16 @@ target_include_directories(amaxis_trainer PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_trainer PRIVATE -O1)
 target_link_libraries(amaxis_trainer PRIVATE fmt::fmt)
 
+# What the command shares with examples/finetune, beside the model.
+file(GLOB support_sources device_flags.cpp printable.cpp logs/output_file.cpp
+  train/progress.cpp train/run_log.cpp)
+amaxis_add_objects(amaxis_tool_support ${support_sources})
+target_include_directories(amaxis_tool_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(amaxis_tool_support PRIVATE -O1)
+target_link_libraries(amaxis_tool_support PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+
 file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS *.cpp)
-list(REMOVE_ITEM tool_sources ${trainer_sources})
+list(REMOVE_ITEM tool_sources ${trainer_sources} ${support_sources})
 list(FILTER tool_sources EXCLUDE REGEX "/(mpi_job|nccl_ranks)\\.cpp$")
 amaxis_add_objects(amaxis_tool_objects ${tool_sources})
 target_include_directories(amaxis_tool_objects PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
@@ -46,7 +54,7 @@ function(amaxis_add_command target program library)
   add_executable(${target})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${program})
   target_link_libraries(${target} PRIVATE
-    amaxis_tool_objects amaxis_trainer amaxis_reference ${library})
+    amaxis_tool_objects amaxis_tool_support amaxis_trainer amaxis_reference ${library})
 endfunction()
 
 amaxis_add_command(amaxis-command amaxis amaxis)

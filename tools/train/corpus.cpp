@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "amaxis/core/error.h"
+#include "train/sampling.h"
 
 namespace amaxis::tools {
 namespace {
@@ -31,14 +32,6 @@ std::string read_text(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file.read(text.data(), std::ssize(text))) throw refuse(std::strerror(errno));
   return text;
-}
-
-// SplitMix64's output function.
-std::uint64_t scramble(std::uint64_t value) {
-  value += 0x9E3779B97F4A7C15;
-  value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
-  value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
-  return value ^ (value >> 31);
 }
 
 }  // namespace
@@ -68,16 +61,8 @@ std::string Corpus::fingerprint() const {
 
 void Corpus::sample(std::uint64_t seed, std::int64_t first_sequence,
                     const TensorView& batch) const {
-  const std::int64_t length = batch.size(2);
-  const std::size_t windows = training().size() - length;
-  auto* inputs = batch.data<std::int32_t>();
-  auto* targets = inputs + batch.stride(0);
-  for (std::int64_t sequence = 0; sequence < batch.size(1); ++sequence) {
-    const std::size_t start = scramble(scramble(seed) + first_sequence + sequence) % windows;
-    const auto* window = reinterpret_cast<const std::uint8_t*>(&text_[start]);
-    std::copy_n(window, length, inputs + sequence * length);
-    std::copy_n(window + 1, length, targets + sequence * length);
-  }
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(text_.data());
+  sample_windows(std::span(bytes, training().size()), seed, first_sequence, batch);
 }
 
 }  // namespace amaxis::tools

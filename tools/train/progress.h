@@ -10,7 +10,9 @@ namespace amaxis::tools {
 /// the log.
 class Progress {
  public:
-  Progress(const TrainFlags& flags, RunLog& log);
+  Progress(std::int64_t steps, std::int64_t tokens_per_step, RunLog& log);
+  Progress(const TrainFlags& flags, RunLog& log)
+      : Progress(flags.steps, flags.batch * flags.length, log) {}
 
   void add(const StepResult& result);
   /// Leaves the time since the last step, spent on a checkpoint, out of the next step's speed.
@@ -22,7 +24,8 @@ class Progress {
 
   void draw_bar(const StepResult& result, double tokens_per_second) const;
 
-  const TrainFlags& flags_;
+  std::int64_t steps_;
+  std::int64_t tokens_per_step_;
   RunLog& log_;
   bool on_terminal_;
   Clock::time_point last_step_ = Clock::now();

@@ -3,30 +3,20 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
 #include "amaxis/core/error.h"
 #include "amaxis/layers/cross_entropy.h"
+#include "train/schedule.h"
 
 namespace amaxis::tools {
 namespace {
-
-// A linear warm-up over a tenth of the steps, then a cosine down to a tenth of the peak.
-float learning_rate_at(std::int64_t step, const TrainFlags& flags) {
-  const auto warm_up = static_cast<double>(flags.steps / 10);  // NOLINT(bugprone-integer-division)
-  if (step <= warm_up) return static_cast<float>(flags.learning_rate * step / warm_up);
-  const double progress = (step - warm_up) / (flags.steps - warm_up);
-  const double cosine = 0.5 + 0.5 * std::cos(std::numbers::pi * progress);
-  return static_cast<float>(flags.learning_rate * (0.1 + 0.9 * cosine));
-}
 
 // In doubles, so that no flags overflow it.
 double estimated_bytes(const TrainFlags& flags, const Ranks& ranks, bool on_host) {
   const auto width = static_cast<double>(flags.model.width);
   const auto blocks = static_cast<double>(flags.model.blocks.size());
   const double step_tokens = static_cast<double>(flags.batch) / ranks.count * flags.length;
-  const double weights = blocks * 14 * width * width + 2 * kVocabulary * width;
+  const double weights = blocks * 14 * width * width + 2 * kByteVocabulary * width;
   const bool checkpoints = !flags.checkpoint.empty() || !flags.resume.empty();
   // Master, gradient, two moments and the cast copy; a checkpoint holds three of them again.
   const double bytes_per_weight = 18 + (on_host && checkpoints ? 12 : 0);
@@ -34,7 +24,7 @@ double estimated_bytes(const TrainFlags& flags, const Ranks& ranks, bool on_host
   const double delta_blocks =
       blocks - static_cast<double>(std::ranges::count(flags.model.blocks, "attention"));
   const double delta_bytes = delta_blocks * (24 + width / flags.model.heads / 16);
-  const double bytes_per_token = (blocks * 36 + delta_bytes + 48) * width + 8 * kVocabulary;
+  const double bytes_per_token = (blocks * 36 + delta_bytes + 48) * width + 8 * kByteVocabulary;
   return weights * bytes_per_weight + step_tokens * (32 + bytes_per_token / flags.accumulate);
 }
 
@@ -80,7 +70,7 @@ Trainer::Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, co
       corpus_(corpus),
       ranks_(ranks),
       parameters_(flags.seed),
-      model_(Builder{ctx, recipe, flags.model, parameters_}),
+      model_(Builder{ctx, recipe, byte_architecture(flags.model), parameters_}),
       hooks_(ctx, {&model_}, {.amax_groups = {ranks.group}}),
       optimizer_(ctx, parameters_.list(), {.beta1 = 0.9f, .beta2 = 0.95f, .weight_decay = 0.1f}),
       plan_(SequencePlan::uniform(ctx, flags.batch / ranks.count / flags.accumulate, flags.length)),
@@ -123,7 +113,7 @@ std::optional<StepResult> Trainer::step() {
   const std::span<const TensorView> gradients = optimizer_.gradients();
   const StepCheck check = hooks_.before_step(
       ctx_, gradients, {.clip = 1.0f, .group = ranks_.group, .replicated = gradients});
-  optimizer_.set_learning_rate(learning_rate_at(steps_, flags_));
+  optimizer_.set_learning_rate(learning_rate_at(steps_, flags_.steps, flags_.learning_rate));
   optimizer_.step(ctx_, check);
   hooks_.after_step(ctx_);
 

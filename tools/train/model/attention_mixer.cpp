@@ -4,14 +4,60 @@
 namespace amaxis::tools {
 namespace {
 
+struct AttentionParameters {
+  AttentionParameters(const Builder& builder, const std::string& name) {
+    Context& ctx = builder.ctx;
+    Parameters& all = builder.parameters;
+    const Architecture& shape = builder.shape;
+    const std::int64_t qkv_rows = (shape.heads + 2 * shape.kv_heads) * shape.head_size;
+
+    qkv = all.normal(ctx, name + ".qkv.weight", {qkv_rows, shape.width});
+    out = all.normal(ctx, name + ".out.weight", {shape.width, shape.heads * shape.head_size});
+    if (shape.qkv_bias) qkv_bias = all.zeros(ctx, name + ".qkv.bias", qkv_rows);
+    if (shape.out_bias) out_bias = all.zeros(ctx, name + ".out.bias", shape.width);
+    if (!shape.qk_norm) return;
+    q_norm = all.ones(ctx, name + ".q_norm", shape.head_size);
+    k_norm = all.ones(ctx, name + ".k_norm", shape.head_size);
+  }
+
+  Attention::Weights values() const {
+    return {qkv.value, out.value, qkv_bias.value, out_bias.value, q_norm.value, k_norm.value};
+  }
+
+  Attention::Gradients gradients(const Pass& pass, const TensorView& dx) const {
+    return {.input = dx,
+            .qkv = pass.gradient(qkv),
+            .out = pass.gradient(out),
+            .qkv_bias = pass.gradient(qkv_bias),
+            .out_bias = pass.gradient(out_bias),
+            .q_norm = pass.gradient(q_norm),
+            .k_norm = pass.gradient(k_norm)};
+  }
+
+  Weight qkv;
+  Weight out;
+  Weight qkv_bias;
+  Weight out_bias;
+  Weight q_norm;
+  Weight k_norm;
+};
+
+Attention::Options options_of(const Architecture& shape) {
+  return {.heads = shape.heads,
+          .kv_heads = shape.kv_heads,
+          .window = shape.window,
+          .rope = shape.rope,
+          .norm_epsilon = shape.norm_epsilon,
+          .deterministic = shape.deterministic};
+}
+
 class AttentionMixer final : public Sublayer {
  public:
   AttentionMixer(const Builder& builder, const std::string& name)
       : width_(builder.shape.width),
-        qkv_(builder.parameters.normal(builder.ctx, name + ".qkv.weight", {3 * width_, width_})),
-        out_(builder.parameters.normal(builder.ctx, name + ".out.weight", {width_, width_})),
-        layer_(builder.ctx, builder.recipe, name, {qkv_.value, out_.value},
-               {.heads = builder.shape.heads, .deterministic = !builder.shape.nondeterministic}) {}
+        parameters_(builder, name),
+        layer_(builder.ctx, builder.recipe, name, parameters_.values(), options_of(builder.shape)) {
+  }
 
   void forward(const Pass& pass, const TensorView& x, const Output& y) override {
     if (pass.decoding != nullptr) return layer_.evaluate(pass.ctx, *pass.decoding, cache_, x, y);
@@ -22,7 +68,7 @@ class AttentionMixer final : public Sublayer {
   Tensor backward(const Pass& pass, const TensorView& dy) override {
     Tensor dx = pass.activations(width_);
     layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), dy,
-                    {.input = dx, .qkv = pass.gradient(qkv_), .out = pass.gradient(out_)});
+                    parameters_.gradients(pass, dx));
     return dx;
   }
 
@@ -34,8 +80,7 @@ class AttentionMixer final : public Sublayer {
 
  private:
   std::int64_t width_;
-  Weight qkv_;
-  Weight out_;
+  AttentionParameters parameters_;
   Attention layer_;
   Attention::Saved saved_;
   KeyValue cache_;

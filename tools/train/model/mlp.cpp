@@ -8,7 +8,7 @@ namespace {
 class Mlp final : public Sublayer {
  public:
   Mlp(const Builder& builder, const std::string& name)
-      : hidden_(3 * builder.shape.width),
+      : hidden_(builder.shape.mlp_width),
         gate_up_(builder, name + ".gate_up", builder.shape.width, 2 * hidden_),
         down_(builder, name + ".down", hidden_, builder.shape.width) {}
 

@@ -42,7 +42,6 @@ void validate(const ModelShape& shape) {
   for (const std::string& block : shape.blocks) {
     mixer_kind(block);
   }
-  constexpr std::int64_t kMaxHeadSize = 256;
   if (shape.width % (2 * shape.heads) != 0 || shape.width / shape.heads > kMaxHeadSize) {
     throw Error(fmt::format(
         "--heads: expected to cut --width {} into heads of an even size up to {}, got {}",
@@ -50,19 +49,32 @@ void validate(const ModelShape& shape) {
   }
 }
 
+Architecture byte_architecture(const ModelShape& shape) {
+  return {.blocks = shape.blocks,
+          .vocabulary = kByteVocabulary,
+          .width = shape.width,
+          .mlp_width = 3 * shape.width,
+          .heads = shape.heads,
+          .kv_heads = shape.heads,
+          .head_size = shape.width / shape.heads,
+          .deterministic = !shape.nondeterministic};
+}
+
 Norm::Norm(const Builder& builder, const std::string& name)
-    : gain_(builder.parameters.ones(builder.ctx, name + ".weight", builder.shape.width)) {}
+    : gain_(builder.parameters.ones(builder.ctx, name + ".weight", builder.shape.width)),
+      epsilon_(builder.shape.norm_epsilon) {}
 
 Tensor Norm::forward(const Pass& pass, Tensor x) {
   Tensor y = pass.activations(x.size(1));
-  rms_norm(pass.ctx, x, gain_.value, y);
+  rms_norm(pass.ctx, x, gain_.value, y, {.epsilon = epsilon_});
   if (pass.training) x_ = std::move(x);
   return y;
 }
 
 void Norm::backward(const Pass& pass, const TensorView& dy, const Output& dx) {
   const Tensor x = std::move(x_);
-  rms_norm_backward(pass.ctx, x, gain_.value, dy, {.input = dx, .weight = pass.gradient(gain_)});
+  rms_norm_backward(pass.ctx, x, gain_.value, dy, {.input = dx, .weight = pass.gradient(gain_)},
+                    {.epsilon = epsilon_});
 }
 
 std::vector<Model::Residual> Model::make_residuals(const Builder& builder) {
@@ -79,14 +91,17 @@ std::vector<Model::Residual> Model::make_residuals(const Builder& builder) {
 
 Model::Model(const Builder& builder)
     : width_(builder.shape.width),
-      embedding_(builder.parameters.normal(builder.ctx, "embedding.weight", {kVocabulary, width_})),
+      vocabulary_(builder.shape.vocabulary),
+      tied_head_(builder.shape.tied_head),
+      embedding_(builder.parameters.normal(builder.ctx, "embedding.weight", {vocabulary_, width_})),
       residuals_(make_residuals(builder)),
       final_norm_(builder, "norm"),
-      head_(builder, "head", width_, kVocabulary) {}
+      head_(tied_head_ ? Projection(builder, "head", embedding_)
+                       : Projection(builder, "head", width_, vocabulary_)) {}
 
-Tensor Model::forward(const Pass& pass, const TensorView& bytes) {
+Tensor Model::forward(const Pass& pass, const TensorView& ids) {
   Tensor stream = pass.activations(width_);
-  embedding(pass.ctx, bytes, embedding_.value, stream);
+  embedding(pass.ctx, ids, embedding_.value, stream);
   for (Residual& residual : residuals_) {
     Tensor next = pass.activations(width_);
     cast(pass.ctx, stream, next);
@@ -94,19 +109,21 @@ Tensor Model::forward(const Pass& pass, const TensorView& bytes) {
                                accumulate(next));
     stream = std::move(next);
   }
-  Tensor logits(pass.ctx, DType::f32, {pass.plan.tokens(), kVocabulary});
+  Tensor logits(pass.ctx, DType::f32, {pass.plan.tokens(), vocabulary_});
   head_.forward(pass, final_norm_.forward(pass, std::move(stream)), logits);
   return logits;
 }
 
-void Model::backward(const Pass& pass, const TensorView& bytes, const TensorView& d_logits) {
+void Model::backward(const Pass& pass, const TensorView& ids, const TensorView& d_logits) {
   const Tensor d_stream = pass.activations(width_);
   final_norm_.backward(pass, head_.backward(pass, d_logits), d_stream);
   for (auto residual = residuals_.rbegin(); residual != residuals_.rend(); ++residual) {
     residual->norm.backward(pass, residual->sublayer->backward(pass, d_stream),
                             accumulate(d_stream));
   }
-  embedding_backward(pass.ctx, bytes, d_stream, pass.gradient(embedding_));
+  // A tied head has already written its share of the table's gradient.
+  const Output d_table = tied_head_ ? accumulate(embedding_.gradient) : pass.gradient(embedding_);
+  embedding_backward(pass.ctx, ids, d_stream, d_table);
 }
 
 void Model::start_decoding(Context& ctx, PagedCache& cache) {

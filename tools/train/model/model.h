@@ -1,13 +1,17 @@
 #pragma once
 
+#include "train/flags.h"
 #include "train/model/sublayer.h"
 
 namespace amaxis::tools {
 
-constexpr std::int64_t kVocabulary = 256;
+constexpr std::int64_t kByteVocabulary = 256;
 
 /// Refuses a shape that no model has, naming the flag.
 void validate(const ModelShape& shape);
+
+/// The model of `amaxis train`.
+Architecture byte_architecture(const ModelShape& shape);
 
 /// As a model's input. Waits for the stream.
 Tensor upload_bytes(Context& ctx, std::string_view text);
@@ -22,17 +26,18 @@ class Norm {
 
  private:
   Weight gain_;
+  float epsilon_;
   Tensor x_;
 };
 
-/// A byte-level language model: pre-norm blocks of a token mixer and a SwiGLU MLP.
+/// A language model: pre-norm blocks of a token mixer and a SwiGLU MLP.
 class Model : public Layer {
  public:
   explicit Model(const Builder& builder);
 
-  /// From i32 bytes [tokens] to FP32 logits [tokens, 256].
-  Tensor forward(const Pass& pass, const TensorView& bytes);
-  void backward(const Pass& pass, const TensorView& bytes, const TensorView& d_logits);
+  /// From i32 ids [tokens] to FP32 logits [tokens, vocabulary].
+  Tensor forward(const Pass& pass, const TensorView& ids);
+  void backward(const Pass& pass, const TensorView& ids, const TensorView& d_logits);
 
   void start_decoding(Context& ctx, PagedCache& cache);
 
@@ -46,6 +51,8 @@ class Model : public Layer {
   static std::vector<Residual> make_residuals(const Builder& builder);
 
   std::int64_t width_;
+  std::int64_t vocabulary_;
+  bool tied_head_;
   Weight embedding_;
   std::vector<Residual> residuals_;  // two a block
   Norm final_norm_;

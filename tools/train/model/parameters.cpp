@@ -27,25 +27,31 @@ Weight Parameters::add(Context& ctx, const std::string& name, Tensor value, bool
 
 Weight Parameters::normal(Context& ctx, const std::string& name, const Shape& shape,
                           float deviation) {
+  if (!generator_) return add(ctx, name, Tensor::zeros(ctx, DType::f32, shape), /*decays=*/true);
   std::normal_distribution<float> distribution(0.0f, deviation);
   std::vector<float> values(shape.elements());
   for (float& value : values) {
-    value = distribution(generator_);
+    value = distribution(*generator_);
   }
   return add(ctx, name, from_floats(ctx, values, DType::f32, shape), /*decays=*/true);
 }
 
 Weight Parameters::uniform(Context& ctx, const std::string& name, std::int64_t size, float low,
                            float high) {
+  if (!generator_) return zeros(ctx, name, size);
   std::uniform_real_distribution<float> distribution(low, high);
   std::vector<float> values(size);
-  std::ranges::generate(values, [&] { return distribution(generator_); });
+  std::ranges::generate(values, [&] { return distribution(*generator_); });
   return add(ctx, name, from_floats(ctx, values, DType::f32, {size}), /*decays=*/false);
 }
 
 Weight Parameters::ones(Context& ctx, const std::string& name, std::int64_t size) {
   const std::vector<float> values(size, 1.0f);
   return add(ctx, name, from_floats(ctx, values, DType::f32, {size}), /*decays=*/false);
+}
+
+Weight Parameters::zeros(Context& ctx, const std::string& name, std::int64_t size) {
+  return add(ctx, name, Tensor::zeros(ctx, DType::f32, {size}), /*decays=*/false);
 }
 
 std::int64_t Parameters::count() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <random>
 #include <string>
 #include <vector>
@@ -18,6 +19,8 @@ struct Weight {
 class Parameters {
  public:
   explicit Parameters(std::uint64_t seed) : generator_(seed) {}
+  /// For weights that will be given: none is drawn, and those start as zeros.
+  Parameters() = default;
 
   /// Drawn from a normal distribution, and decayed.
   Weight normal(Context& ctx, const std::string& name, const Shape& shape, float deviation = 0.02f);
@@ -25,6 +28,8 @@ class Parameters {
   Weight uniform(Context& ctx, const std::string& name, std::int64_t size, float low, float high);
   /// A norm's gain, which is not decayed.
   Weight ones(Context& ctx, const std::string& name, std::int64_t size);
+  /// A bias, which is not decayed.
+  Weight zeros(Context& ctx, const std::string& name, std::int64_t size);
 
   const std::vector<Parameter>& list() const { return list_; }
   std::int64_t count() const;
@@ -35,7 +40,7 @@ class Parameters {
  private:
   Weight add(Context& ctx, const std::string& name, Tensor value, bool decays);
 
-  std::mt19937_64 generator_;
+  std::optional<std::mt19937_64> generator_;
   std::vector<Tensor> memory_;
   std::vector<Parameter> list_;
 };

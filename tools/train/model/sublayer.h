@@ -7,7 +7,7 @@
 #include "amaxis/attention/paged_cache.h"
 #include "amaxis/core/sequence_plan.h"
 #include "amaxis/layers/linear.h"
-#include "train/flags.h"
+#include "train/model/architecture.h"
 #include "train/model/parameters.h"
 
 namespace amaxis::tools {
@@ -34,7 +34,7 @@ struct Pass {
 struct Builder {
   Context& ctx;
   const Recipe& recipe;
-  const ModelShape& shape;
+  const Architecture& shape;
   Parameters& parameters;
 };
 
@@ -42,8 +42,10 @@ struct Builder {
 class Projection {
  public:
   Projection(const Builder& builder, const std::string& name, std::int64_t in, std::int64_t out)
-      : weight_(builder.parameters.normal(builder.ctx, name + ".weight", {out, in})),
-        linear_(builder.ctx, builder.recipe, name, weight_.value) {}
+      : Projection(builder, name,
+                   builder.parameters.normal(builder.ctx, name + ".weight", {out, in})) {}
+  Projection(const Builder& builder, const std::string& name, const Weight& weight)
+      : weight_(weight), linear_(builder.ctx, builder.recipe, name, weight_.value) {}
 
   void forward(const Pass& pass, const TensorView& x, const Output& y) {
     if (!pass.training) return linear_.evaluate(pass.ctx, x, y);
