@@ -1,0 +1,87 @@
+#include "pretrained.h"
+
+#include <fmt/core.h>
+
+#include <cstring>
+
+#include "amaxis/core/copy.h"
+#include "amaxis/core/error.h"
+#include "shards.h"
+
+namespace amaxis::finetune {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Some tied checkpoints store the table a second time, as the head.
+void drop_copy_of_table(Shards& shards) {
+  if (!shards.contains(kHeadName) || !shards.contains(kEmbeddingName)) return;
+  const TensorView head = shards.at(kHeadName)->at(kHeadName);
+  const TensorView table = shards.at(kEmbeddingName)->at(kEmbeddingName);
+  if (head.dtype() != table.dtype() || head.shape() != table.shape() ||
+      std::memcmp(head.data(), table.data(), head.bytes()) != 0) {
+    throw Error(fmt::format("{}: tensor {} differs from {}, but tie_word_embeddings is true",
+                            shards.at(kHeadName)->origin(), kHeadName, kEmbeddingName));
+  }
+  shards.erase(kHeadName);
+}
+
+// Returns the type that it was stored in.
+DType load_tensor(Context& ctx, const TensorFile& file, const NamedRows& tensor) {
+  const TensorView stored = file.at(tensor.name);
+  if (!is_float(stored.dtype())) {
+    throw Error(fmt::format("{}: tensor {}: expected f32, f16 or bf16, got {}", file.origin(),
+                            tensor.name, to_string(stored.dtype())));
+  }
+  if (stored.shape() != tensor.rows.shape()) {
+    throw Error(fmt::format("{}: tensor {}: expected {} from config.json, got {}", file.origin(),
+                            tensor.name, to_string(tensor.rows.shape()),
+                            to_string(stored.shape())));
+  }
+  const Tensor on_device(ctx, stored.dtype(), stored.shape());
+  copy(ctx, stored, on_device);
+  cast(ctx, on_device, tensor.rows);
+  return stored.dtype();
+}
+
+void refuse_leftovers(const Shards& shards) {
+  for (const auto& [name, file] : shards) {
+    // Older checkpoints store RoPE's frequencies, which follow from the config.
+    if (name.ends_with(".rotary_emb.inv_freq")) continue;
+    throw Error(fmt::format("{}: tensor {} is left over: the model of config.json has none such",
+                            file->origin(), name));
+  }
+}
+
+}  // namespace
+
+Pretrained::Pretrained(Context& ctx, const Recipe& recipe, const tools::Architecture& shape,
+                       const fs::path& folder)
+    : model_(tools::Builder{ctx, recipe, shape, parameters_}),
+      tensors_(checkpoint_tensors(parameters_, shape)) {
+  Shards shards = load_shards(folder);
+  if (shape.tied_head) drop_copy_of_table(shards);
+  for (const NamedRows& tensor : tensors_) {
+    const auto taken = shards.extract(tensor.name);
+    if (!taken) throw Error(fmt::format("{}: tensor {} is missing", folder.string(), tensor.name));
+    stored_types_[tensor.name] = load_tensor(ctx, *taken.mapped(), tensor);
+  }
+  refuse_leftovers(shards);
+  for (Linear* linear : model_.linears()) {
+    linear->weights_replaced(ctx);
+  }
+}
+
+TensorFile Pretrained::weights(Context& ctx, bool fp32) const {
+  TensorFile file;
+  file.metadata()["format"] = "pt";  // transformers asks which framework's layout this is
+  for (const NamedRows& tensor : tensors_) {
+    const DType dtype = fp32 ? DType::f32 : stored_types_.at(tensor.name);
+    const Tensor rounded(ctx, dtype, tensor.rows.shape());
+    cast(ctx, tensor.rows, rounded);
+    file.put(ctx, tensor.name, rounded);
+  }
+  return file;
+}
+
+}  // namespace amaxis::finetune
