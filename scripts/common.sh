@@ -5,13 +5,15 @@
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 build=$root/build
 venv=$build/venv
+# Version 19 serves too, but takes three times as long, as it also walks the system's headers.
+export AMAXIS_CLANG_TIDY=${AMAXIS_CLANG_TIDY:-clang-tidy-22}
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 die() { say "error: $*"; exit 1; }
 
 # Each group's Debian packages, with a way to tell whether the machine has each from any source.
 list_packages() {
-  awk -v groups=" $* " 'index(groups, " " $1 " ") { print $2, $3, $4 }' <<'LIST'
+  awk -v groups=" $* " 'index(groups, " " $1 " ") { print $2, $3, $4 }' <<LIST
 build     g++                   command  c++
 build     cmake                 command  cmake
 build     ninja-build           command  ninja
@@ -29,7 +31,7 @@ test      python3               command  python3
 emulator  libboost-context-dev  library  libboost_context.so
 python    python3-venv          python   ensurepip
 lint      clang-format-19       command  clang-format-19
-lint      clang-tidy-19         command  clang-tidy-19
+lint      $AMAXIS_CLANG_TIDY    command  $AMAXIS_CLANG_TIDY
 lint      shellcheck            command  shellcheck
 pack      patchelf              command  patchelf
 LIST

@@ -1,6 +1,6 @@
 """Runs clang-tidy once on each of the given files, on all cores.
 
-Usage: tidy.py BUILD_FOLDER FILE...
+Usage: AMAXIS_CLANG_TIDY=PROGRAM tidy.py BUILD_FOLDER FILE...
 
 The build compiles some files several times: with nvcc, for the emulator and under sanitizers. This
 takes one host compilation of each, so a .cu file is read as C++ under the emulator's headers. Files
@@ -61,7 +61,7 @@ def clang_flags(build_flags: list[str], compiler_headers: str) -> list[str]:
 
 def tidy(file: Path, flags: list[str]) -> bool:
     exempt = ["--checks=-bugprone-suspicious-include"] if file.parent.name == "Unity" else []
-    command = ["clang-tidy-19", "--quiet", *exempt, str(file), "--", *flags]
+    command = [os.environ["AMAXIS_CLANG_TIDY"], "--quiet", *exempt, str(file), "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)

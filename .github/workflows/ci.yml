@@ -20,8 +20,12 @@ jobs:
         include:
           - name: Without a CUDA toolkit
             image: debian:12
+            tidy: clang-tidy-22
           - name: With the CUDA back end, under the emulator
             image: nvidia/cuda:13.0.0-devel-ubuntu24.04
+            tidy: clang-tidy-19
     steps:
       - uses: actions/checkout@v4
       - run: bash .ci/run
+        env:
+          AMAXIS_CLANG_TIDY: ${{ matrix.tidy }}

@@ -117,4 +117,5 @@ if(AMAXIS_EMULATOR_SANITIZERS)
   amaxis_add_command(amaxis-tsan amaxis-tsan amaxis_tsan)
   amaxis_add_emulated_test(asan 90 reverse)
   amaxis_add_emulated_test(tsan 90 shuffled)
+  set_tests_properties(tsan-90-shuffled PROPERTIES COST 1000)  # the longest starts first
 endif()
