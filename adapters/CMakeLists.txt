@@ -1,4 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/cmake/find_libtorch.cmake)
+if(NOT TARGET amaxis::libtorch)
+  message(FATAL_ERROR "amaxis: ${amaxis_NOT_FOUND_MESSAGE}")
+endif()
 
 file(GLOB_RECURSE adapter_sources CONFIGURE_DEPENDS amaxis/*.cpp)
 add_library(amaxis_torch STATIC ${adapter_sources})

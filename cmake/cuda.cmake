@@ -1,11 +1,8 @@
 # The CUDA back end, as the object library amaxis_cuda.
+# Set on each target, which leaves CMAKE_CUDA_ARCHITECTURES to a host project.
 set(AMAXIS_CUDA_ARCHITECTURES "80-real;89-real;90a-real;90-virtual" CACHE STRING
   "GPU targets, as CMAKE_CUDA_ARCHITECTURES spells them; the virtual one serves newer cards")
 
-# CMake's compiler test cannot parse every spelling, so the list is set on each target instead.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80)
-endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.0 REQUIRED)
 find_package(fmt 9 REQUIRED)

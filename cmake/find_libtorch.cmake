@@ -7,7 +7,8 @@ endif()
 find_library(AMAXIS_TORCH_CPU_LIBRARY torch_cpu HINTS ${TORCH_INSTALL_PREFIX}/lib
   PATH_SUFFIXES ../../lib)  # from torch.utils.cmake_prefix_path
 if(NOT AMAXIS_TORCH_CPU_LIBRARY)
-  message(FATAL_ERROR "amaxis: libtorch was not found; add its folder to CMAKE_PREFIX_PATH")
+  set(amaxis_NOT_FOUND_MESSAGE "libtorch was not found; add its folder to CMAKE_PREFIX_PATH")
+  return()
 endif()
 
 block()

@@ -34,7 +34,7 @@ lint clang-format '\.(h|cpp|cu|cuh)$' clang-format-19 --dry-run --Werror
 lint shellcheck '\.sh$|^\.ci/run$' shellcheck --external-sources
 lint "ruff format" '\.py$' "$venv/bin/ruff" format --diff --quiet
 lint ruff '\.py$' "$venv/bin/ruff" check --quiet
-lint mypy '\.py$' "$venv/bin/mypy" --no-error-summary
+lint mypy '^(adapters|bench|examples|scripts|src|tools)/.*\.py$' "$venv/bin/mypy" --no-error-summary
 lint clang-tidy '\.(cpp|cu)$' "$venv/bin/python" scripts/tidy.py "$build"
 
 ((${#failed[@]} == 0)) || die "findings from: ${failed[*]}"

@@ -15,7 +15,7 @@ constexpr std::int64_t kMaxSize = 1 << 24;
 constexpr std::int64_t kMaxLayers = 4096;
 constexpr const char* kDtypeKeys[] = {"dtype", "torch_dtype"};
 
-// These change neither the loss nor its gradients.
+// None changes the loss. pad_token_id only keeps transformers from training one embedding row.
 constexpr const char* kInertKeys[] = {
     "_name_or_path",  "bos_token_id",      "eos_token_id",
     "pad_token_id",   "initializer_range", "max_window_layers",
@@ -28,6 +28,7 @@ void read_llama(Fields& fields, Architecture& shape) {
 
 void read_mistral(Fields& fields, Architecture& shape) {
   fields.only("attention_bias", false);
+  fields.only("layer_types", nullptr);  // it makes the model a Ministral, with windows by layer
   // A null means no window, but a missing key means 4096. It counts the query's own token.
   const bool no_window =
       fields.json().contains("sliding_window") && fields.at("sliding_window").is_null();

@@ -1,6 +1,6 @@
 #include "options.h"
 
-#include "train/cli_options.h"
+#include "cli_options.h"
 
 namespace amaxis::finetune {
 namespace {

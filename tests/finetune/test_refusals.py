@@ -60,6 +60,11 @@ class Configs(FinetuneTest):
         self.assert_refused(["--lr", "nan"], "--lr", status=2)
         self.assert_refused(["--batch", 10**9], "too large for memory")
 
+    def test_a_mistral_with_layer_types_is_refused(self) -> None:
+        self.edit_config(model_type="mistral", architectures=["MistralForCausalLM"])
+        self.edit_config(layer_types=["full_attention"] * 2, sliding_window=4)
+        self.assert_refused([], "layer_types", "not supported")
+
 
 class Weights(FinetuneTest):
     def test_bad_tensors_are_refused_by_name(self) -> None:

@@ -53,6 +53,10 @@ case ${1:-} in
     build_and_run minimal "-DAMAXIS_GIT_URL=file://$scratch/origin" "${@:2}"
     cmake --install built --prefix installed >/dev/null
     [[ ! -e installed ]] || die "amaxis installs itself with the outside project"
+    if find_toolkit; then # a project that turns CUDA on after amaxis has
+      cmake -S project -B later -G Ninja "-DAMAXIS_GIT_URL=file://$scratch/origin" -DLATER_CUDA=ON >/dev/null
+      cmake --build later --target own_kernels >/dev/null
+    fi
     ;;
   torch)
     unpack_package

@@ -2,6 +2,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <thread>
+
 #include "torch_test.h"
 
 namespace amaxis::test {
@@ -103,6 +105,7 @@ TEST_P(TorchLinear, ASavedModuleGoesOnIdenticallyAndSoDoesAClone) {
   EXPECT_EQ(state_of(*whole).step, 6);
   nn::Linear other = make(kDelayedScaling, "down");
   EXPECT_REFUSED(save_and_load(whole, other), "down", "another name");
+  EXPECT_FALSE(torch::equal(other->weight, whole->weight));
 }
 
 TEST_P(TorchLinear, CheckpointsPassToAndFromTorchsOwnLinear) {
@@ -180,11 +183,77 @@ TEST_P(TorchLinear, TheHookClipsAndSkips) {
   EXPECT_REFUSED(nn::StepHooks(torch::nn::Linear(2, 2)), "no amaxis module");
 }
 
+TEST_P(TorchLinear, SgdWithoutTheHookStillRunsOnThePresentWeights) {
+  nn::Linear linear = make(kDelayedScaling);
+  torch::optim::SGD optimizer(linear->parameters(), 0.1);
+  const torch::Tensor x = leaf({8, 24});
+  (linear(x) + linear(x)).sum().backward();
+  (void)linear(x);
+  optimizer.step();
+  EXPECT_TRUE(close(linear(x), exact(linear, x), 0.1));
+}
+
+TEST_P(TorchLinear, ScalesFollowANewInitialisationAndAFrozenModulesInputs) {
+  nn::Linear linear = make(kDelayedScaling);
+  train(linear, 0, 1);
+  nn::StepHooks hooks(linear);
+  torch::nn::init::normal_(linear->weight, 0, 10);
+  const torch::Tensor x = leaf({8, 24}).detach();
+  EXPECT_TRUE(close(linear(x), exact(linear, x), 0.1));
+
+  linear->weight.requires_grad_(false);
+  linear->bias.requires_grad_(false);
+  (void)linear(50 * x);
+  hooks.after_step();
+  EXPECT_TRUE(close(linear(50 * x), exact(linear, 50 * x), 0.1));
+}
+
+TEST_P(TorchLinear, TiedModulesRenamedClonesAndTwoOptimizersMakeOneStep) {
+  nn::Linear first(kDelayedScaling, "first", torch::nn::LinearOptions(8, 8));
+  nn::Linear second(std::dynamic_pointer_cast<nn::LinearImpl>(first->clone()));
+  second->rename("second");
+  torch::nn::Sequential tied(first, torch::nn::ReLU(), first);
+  torch::nn::Sequential model(first, torch::nn::ReLU(), first, second);
+  model->to(device());
+  torch::optim::SGD one(tied->parameters(), 0.1);
+  torch::optim::Adam two(second->parameters());
+  nn::StepHooks hooks(model);
+  model->forward(leaf({4, 8})).sum().backward();
+  std::vector<torch::Tensor> gradients;
+  for (const torch::Tensor& parameter :
+       {first->weight, first->bias, second->weight, second->bias}) {
+    gradients.push_back(parameter.grad().flatten());
+  }
+  const auto norm = torch::cat(gradients).norm().item<float>();
+  EXPECT_NEAR(hooks.step({&one, &two}, {.clip = 1.0f}).norm, norm, 1e-5 * norm);
+  EXPECT_EQ(state_of(*first).step, 1);
+  second->rename("third");
+  EXPECT_REFUSED(hooks.after_step(), "make new hooks");
+}
+
+TEST_P(TorchLinear, ThreadsMayEvaluateOneModuleAtOnce) {
+  nn::Linear linear = make(kDelayedScaling);
+  linear->eval();
+  const torch::Tensor x = leaf({8, 24});
+  const torch::Tensor expected = linear(x);
+  std::vector<std::jthread> threads(4);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      const torch::NoGradGuard no_grad;
+      for (int i = 0; i < 200; ++i) {
+        EXPECT_TRUE(torch::equal(linear(x), expected));
+      }
+    });
+  }
+}
+
 TEST_P(TorchLinear, AutocastSetsTheResultsType) {
   nn::Linear linear = make(kDelayedScaling);
   const torch::Tensor x = leaf({8, 24});
   at::autocast::set_autocast_enabled(device().type(), true);
   const torch::Tensor y = linear(x);
+  const torch::Tensor heads = x.view({1, 8, 3, 8});
+  EXPECT_EQ(nn::attention(heads, heads, heads.to(y.dtype())).dtype(), y.dtype());
   at::autocast::set_autocast_enabled(device().type(), false);
   EXPECT_EQ(y.scalar_type(), at::autocast::get_autocast_dtype(device().type()));
   expect_same_function(y.to(torch::kFloat), exact(linear, x), {x, linear->weight}, 0.1);

@@ -120,6 +120,23 @@ TEST_P(TorchMixers, DetachedStorageGoesOnWithEarlierTokensAsConstants) {
   EXPECT_EQ(x.grad().slice(0, 0, 3).count_nonzero().item<int>(), 0);
 }
 
+TEST_P(TorchMixers, ABackwardPassOverReusedPagesIsRefused) {
+  nn::Attention module = attention();
+  PagedCache cache(1, 4);
+  nn::PagedStorage storage = module->make_storage(cache, torch::kFloat);
+  std::vector<torch::Tensor> losses;
+  for (int turn = 0; turn < 2; ++turn) {
+    const PagedCache::Sequence sequence = cache.create();
+    const auto plan = std::make_shared<PagedPlan>();
+    cache.extend(nn::current_context(device()), {{sequence, 3}}, *plan);
+    losses.push_back(module->forward_paged(plan, storage, leaf({3, kWidth})).sum());
+    cache.free(sequence);
+    storage.detach();
+  }
+  EXPECT_REFUSED(losses[0].backward(), "freed or truncated");
+  EXPECT_NO_THROW(losses[1].backward());
+}
+
 TEST_P(TorchMixers, DecodingGivesWhatOnePassDoes) {
   nn::GatedDelta module = delta(GatedDelta::Variant::kda);
   const torch::Tensor x = leaf({2, 7, kWidth});

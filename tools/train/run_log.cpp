@@ -39,6 +39,7 @@ std::uintmax_t bytes_up_to(const std::string& path, std::int64_t last_step) {
   std::uintmax_t bytes = 0;
   std::int64_t step = 0;
   for (std::string line; std::getline(file, line) && !file.eof(); bytes += line.size() + 1) {
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): 18 digits always fit
     const bool is_step = std::sscanf(line.c_str(), R"({"step": %18)" SCNd64, &step) == 1;
     if (!is_step || step > last_step) break;
   }

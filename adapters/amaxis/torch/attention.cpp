@@ -57,19 +57,19 @@ void AttentionImpl::bind(Context& ctx, std::span<const TensorView> views,
 }
 
 at::Tensor AttentionImpl::forward(const at::Tensor& x) {
-  return forward_packed(uniform_plan(x, last_plan_), x);
+  return forward_packed(uniform_plan(*this, x, last_plan_), x);
 }
 
 at::Tensor AttentionImpl::forward_packed(const SharedSequencePlan& plan, const at::Tensor& x) {
   return run_layer({*this, is_training(), shape_.width}, x,
-                   forward_of<amaxis::Attention>(*this, attention_gradients, plan));
+                   forward_of<amaxis::Attention>(attention_gradients, plan));
 }
 
 at::Tensor AttentionImpl::forward_paged(const SharedPagedPlan& plan, PagedStorage& storage,
                                         const at::Tensor& x) {
   return run_layer(
-      {*this, is_training(), shape_.width, &storage}, x,
-      forward_of<amaxis::Attention>(*this, attention_gradients, plan, shared_views_of(storage)));
+      {*this, is_training(), shape_.width, &storage, plan.get()}, x,
+      forward_of<amaxis::Attention>(attention_gradients, plan, shared_views_of(storage)));
 }
 
 PagedStorage AttentionImpl::make_storage(const PagedCache& cache, at::ScalarType type) const {
@@ -121,8 +121,8 @@ void LatentAttentionImpl::bind(Context& ctx, std::span<const TensorView> views,
 at::Tensor LatentAttentionImpl::forward_paged(const SharedPagedPlan& plan, PagedStorage& storage,
                                               const at::Tensor& x) {
   return run_layer(
-      {*this, is_training(), shape_.width, &storage}, x,
-      forward_of<amaxis::LatentAttention>(*this, latent_gradients, plan, shared_views_of(storage)));
+      {*this, is_training(), shape_.width, &storage, plan.get()}, x,
+      forward_of<amaxis::LatentAttention>(latent_gradients, plan, shared_views_of(storage)));
 }
 
 PagedStorage LatentAttentionImpl::make_storage(const PagedCache& cache, at::ScalarType type) const {

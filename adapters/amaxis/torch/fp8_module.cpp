@@ -12,6 +12,8 @@ namespace {
 
 constexpr const char* kScalingKey = "amaxis_scaling";  // u8: a safetensors file
 
+constexpr std::int64_t kNoVersion = -1;  // of tensors that were made in inference mode
+
 bool same_memory(const TensorView& a, const TensorView& b) {
   return a.data() == b.data() && a.dtype() == b.dtype() && a.device() == b.device() &&
          a.shape() == b.shape() && a.strides() == b.strides();
@@ -19,37 +21,62 @@ bool same_memory(const TensorView& a, const TensorView& b) {
 
 }  // namespace
 
-const std::shared_ptr<Layer>& LayerOwner::layer() {
+std::shared_ptr<Layer> LayerOwner::layer(bool after_step) {
+  const std::scoped_lock lock(shared_->mutex);
   const std::vector<at::Tensor> tensors = weights();
-  std::vector<Bound> now;
-  std::vector<TensorView> views;
-  for (const at::Tensor& tensor : tensors) {
-    views.push_back(view_of(tensor));
-    // Tensors that were made in inference mode count no versions.
-    const bool counts = tensor.defined() && !tensor.is_inference();
-    now.push_back({tensor.defined() ? tensor.storage() : c10::Storage(), views.back(),
-                   counts ? tensor._version() : 0});
+  std::vector<Bound> now(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (!tensor.defined()) continue;
+    const TensorView view = view_of(tensor);
+    now[i] = {tensor.storage(), view, tensor.is_inference() ? kNoVersion : tensor._version()};
   }
   Context& ctx = current_context(tensors.front().device());
-  if (!std::ranges::equal(now, bound_, same_memory, &Bound::view, &Bound::view))
-    bind(ctx, views, layer_);
-  if (!std::ranges::equal(now, bound_, {}, &Bound::version, &Bound::version)) {
-    std::ranges::for_each(layer_->linears(), &amaxis::Linear::weights_changed);
-  }
+  follow(ctx, now, after_step);
   bound_ = std::move(now);
   device_ = tensors.front().device();
   if (loaded_) apply(ctx, std::exchange(loaded_, std::nullopt));
   return layer_;
 }
 
+void LayerOwner::follow(Context& ctx, const std::vector<Bound>& now, bool after_step) {
+  const bool hooked = !shared_->hooks.expired();
+  const bool edited =
+      layer_ && !std::ranges::equal(now, bound_, {}, &Bound::version, &Bound::version);
+  // Some optimizers, such as SGD, update weights and leave their versions. Rebinding recasts.
+  const bool may_have_changed =
+      (shared_->has_trained && !hooked) || now.front().version == kNoVersion;
+  if (may_have_changed ||
+      !std::ranges::equal(now, bound_, same_memory, &Bound::view, &Bound::view)) {
+    std::vector<TensorView> views(now.size());
+    std::ranges::transform(now, views.begin(), &Bound::view);
+    bind(ctx, views, layer_);
+  }
+  if (!edited) return;
+  for (amaxis::Linear* linear : layer_->linears()) {
+    // An edit between steps, such as a new initialisation, may not fit the old scale.
+    hooked && !after_step ? linear->weights_replaced(ctx) : linear->weights_changed();
+  }
+}
+
+void LayerOwner::rename(std::string name) {
+  part_from_original();
+  loaded_.reset();
+  layer_name_ = std::move(name);
+}
+
 void LayerOwner::follow_move() {
-  // Any other type is refused when the module is used.
-  const at::ScalarType type = weights().front().scalar_type();
-  if (layer_ && (type == at::kFloat || type == at::kHalf || type == at::kBFloat16)) layer();
+  if (!layer_) return;
+  try {
+    layer();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // A module may rest where it cannot run, such as in FP64. Its next use is refused.
+  }
 }
 
 void LayerOwner::part_from_original() {
   loaded_ = scaling_state();
+  shared_ = std::make_shared<Shared>();
   layer_.reset();
   bound_.clear();
 }
@@ -82,7 +109,7 @@ void LayerOwner::save_scaling(torch::serialize::OutputArchive& archive) const {
                 /*is_buffer=*/true);
 }
 
-void LayerOwner::load_scaling(torch::serialize::InputArchive& archive) {
+std::optional<TensorFile> LayerOwner::read_scaling(torch::serialize::InputArchive& archive) const {
   std::optional<TensorFile> state;
   if (at::Tensor bytes; archive.try_read(kScalingKey, bytes, /*is_buffer=*/true)) {
     bytes = bytes.cpu().contiguous();
@@ -93,11 +120,15 @@ void LayerOwner::load_scaling(torch::serialize::InputArchive& archive) {
                   "': load: the scaling state was saved under another name");
     }
   }
+  return state;
+}
+
+void LayerOwner::set_scaling(std::optional<TensorFile> state) {
   if (!layer_) {
     loaded_ = std::move(state);
     return;
   }
-  layer();
+  follow_move();
   apply(current_context(device_), state);
 }
 

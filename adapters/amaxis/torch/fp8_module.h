@@ -3,6 +3,7 @@
 #include <torch/nn/cloneable.h>
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -18,12 +19,24 @@ class LayerOwner {
  public:
   virtual ~LayerOwner() = default;
 
-  /// It is made at first use, since a recipe may need the device that the module moves to. From
-  /// then on it keeps its address.
-  const std::shared_ptr<Layer>& layer();
+  /// It is made at first use, since a recipe may need the device that the module moves to.
+  /// `after_step` says that changes to the weights since the last call are an optimizer's.
+  std::shared_ptr<Layer> layer(bool after_step = false);
+
+  /// Gives a clone a name of its own, so that it can stand beside its original. The scaling state
+  /// starts afresh. Call it before making hooks.
+  void rename(std::string name);
 
   /// The parameters, in a fixed order. Those left out are undefined, but never the first.
   virtual std::vector<at::Tensor> weights() const = 0;
+
+  /// What threads and backward passes share. For the adapter itself; not part of the API.
+  struct Shared {
+    std::recursive_mutex mutex;
+    std::weak_ptr<const void> hooks;  // alive while a StepHooks recasts the weights at each step
+    bool has_trained = false;
+  };
+  const std::shared_ptr<Shared>& shared() const { return shared_; }
 
  protected:
   LayerOwner(Recipe recipe, std::string name)
@@ -38,7 +51,9 @@ class LayerOwner {
   /// Gives a copy of a module a layer of its own, with the same scaling state.
   void part_from_original();
   void save_scaling(torch::serialize::OutputArchive& archive) const;
-  void load_scaling(torch::serialize::InputArchive& archive);
+  /// Refuses a damaged or foreign state. An archive may have none.
+  std::optional<TensorFile> read_scaling(torch::serialize::InputArchive& archive) const;
+  void set_scaling(std::optional<TensorFile> state);
 
   Recipe recipe_;
   std::string layer_name_;
@@ -52,8 +67,10 @@ class LayerOwner {
   };
 
   std::optional<TensorFile> scaling_state() const;
+  void follow(Context& ctx, const std::vector<Bound>& now, bool after_step);
   void apply(Context& ctx, const std::optional<TensorFile>& state);
 
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   std::shared_ptr<Layer> layer_;
   std::vector<Bound> bound_;
   at::Device device_ = at::kCPU;
@@ -74,8 +91,9 @@ class Fp8Module : public torch::nn::Cloneable<Derived>, public LayerOwner {
     save_scaling(archive);
   }
   void load(torch::serialize::InputArchive& archive) override {
+    std::optional<TensorFile> state = read_scaling(archive);
     torch::nn::Module::load(archive);
-    load_scaling(archive);
+    set_scaling(std::move(state));
   }
 
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override {
@@ -95,8 +113,9 @@ class Fp8Module : public torch::nn::Cloneable<Derived>, public LayerOwner {
     stream << this->name() << '(' << layer_name_ << ')';
   }
 
- protected:
-  using LayerOwner::LayerOwner;
+ private:
+  friend Derived;
+  Fp8Module(Recipe recipe, std::string name) : LayerOwner(std::move(recipe), std::move(name)) {}
 
   virtual void register_weights() = 0;
 };

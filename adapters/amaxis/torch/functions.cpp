@@ -11,7 +11,7 @@ namespace {
 Tensors prepared(const Tensors& tensors) {
   Tensors result;
   for (const at::Tensor& tensor : tensors) {
-    result.push_back(with_contiguous_last_axis(tensor));
+    result.push_back(autocast(with_contiguous_last_axis(tensor)));
   }
   return result;
 }
@@ -115,9 +115,9 @@ at::Tensor paged_mla(const SharedPagedPlan& plan, const MlaTensors& inputs,
 }
 
 DeltaOutputs gated_delta(const DeltaTensors& given, const DeltaOptions& options) {
-  Tensors inputs = prepared({given.q, given.k, given.v, given.g, given.beta});
-  inputs[3] = inputs[3].to(at::kFloat);
-  inputs[4] = inputs[4].to(at::kFloat);
+  Tensors inputs = prepared({given.q, given.k, given.v});
+  inputs.push_back(with_contiguous_last_axis(given.g).to(at::kFloat));
+  inputs.push_back(with_contiguous_last_axis(given.beta).to(at::kFloat));
   inputs.push_back(given.initial_state.defined() ? given.initial_state.contiguous() : at::Tensor());
   const at::Tensor& v = inputs[2];
   if (v.dim() < 3) throw Error("gated_delta: v: expected [tokens, H, V] or [B, L, H, V]");

@@ -52,6 +52,6 @@ struct DeltaOutputs {
   at::Tensor out;
   at::Tensor final_state;
 };
-DeltaOutputs gated_delta(const DeltaTensors& inputs, const DeltaOptions& options = {});
+DeltaOutputs gated_delta(const DeltaTensors& given, const DeltaOptions& options = {});
 
 }  // namespace amaxis::nn

@@ -61,12 +61,12 @@ void GatedDeltaImpl::bind(Context& ctx, std::span<const TensorView> views,
 }
 
 at::Tensor GatedDeltaImpl::forward(const at::Tensor& x) {
-  return forward_packed(uniform_plan(x, last_plan_), x);
+  return forward_packed(uniform_plan(*this, x, last_plan_), x);
 }
 
 at::Tensor GatedDeltaImpl::forward_packed(const SharedSequencePlan& plan, const at::Tensor& x) {
   return run_layer({*this, is_training(), shape_.width}, x,
-                   forward_of<amaxis::GatedDelta>(*this, delta_gradients, plan));
+                   forward_of<amaxis::GatedDelta>(delta_gradients, plan));
 }
 
 DeltaState GatedDeltaImpl::make_state(std::int64_t sequences, at::ScalarType type) const {
@@ -76,15 +76,15 @@ DeltaState GatedDeltaImpl::make_state(std::int64_t sequences, at::ScalarType typ
 }
 
 at::Tensor GatedDeltaImpl::decode(const DeltaState& state, const at::Tensor& x) {
-  const SequencePlan& plan = *uniform_plan(x, last_plan_);
-  auto& core = static_cast<amaxis::GatedDelta&>(*layer());
+  const SharedSequencePlan plan = uniform_plan(*this, x, last_plan_);
   return run_layer(
       {*this, is_training(), shape_.width}, x,
-      [&](Context& ctx, bool recording, const TensorView& input,
+      [&](Layer& core, Context& ctx, bool recording, const TensorView& input,
           const TensorView& y) -> LayerBackward {
         if (recording)
           throw Error("layer '" + layer_name_ + "': decode has no gradients; use a NoGradGuard");
-        core.evaluate(ctx, plan, {view_of(state.conv), view_of(state.delta)}, input, y);
+        static_cast<amaxis::GatedDelta&>(core).evaluate(
+            ctx, *plan, {view_of(state.conv), view_of(state.delta)}, input, y);
         return nullptr;
       });
 }

@@ -79,6 +79,7 @@ Context& current_context(at::Device device) {
       contexts;
   std::unique_ptr<Context>& context = contexts[{own.index(), options.threads, options.stream}];
   if (!context) {
+    const c10::DeviceGuard guard(device);  // a new context makes its device current
     options.allocator = std::make_shared<TorchAllocator>(device);
     context = std::make_unique<Context>(own, options);
   }

@@ -38,7 +38,7 @@ void LinearImpl::bind(Context& ctx, std::span<const TensorView> views,
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
   return run_layer({*this, is_training(), weight.size(0)}, x,
-                   forward_of<amaxis::Linear>(*this, linear_gradients));
+                   forward_of<amaxis::Linear>(linear_gradients));
 }
 
 }  // namespace amaxis::nn

@@ -16,6 +16,8 @@ struct PagedStorage {
 
   /// The graph's stand-ins for `k` and `v` as the last call left them. They have no memory.
   std::vector<at::Tensor> links{};
+  /// That of the last call's plan, by which a backward pass knows that its pages are intact.
+  std::shared_ptr<std::int64_t> generation = std::make_shared<std::int64_t>(0);
 };
 
 }  // namespace amaxis::nn

@@ -21,6 +21,9 @@ class StepHooks {
   /// Clips the optimizer's gradients in place, steps it unless one is not finite, and calls
   /// `after_step`. It waits for the stream, to learn whether to step.
   StepCheck::Values step(torch::optim::Optimizer& optimizer, const StepCheckOptions& options = {});
+  /// The same for a model with several optimizers: one norm, and one decision.
+  StepCheck::Values step(const std::vector<torch::optim::Optimizer*>& optimizers,
+                         const StepCheckOptions& options = {});
 
   /// For a loop that steps its optimizer itself. It does not wait.
   void after_step();
@@ -30,9 +33,16 @@ class StepHooks {
   Context& context() const;
 
  private:
-  std::vector<Layer*> layers() const;
+  struct Member {
+    std::shared_ptr<LayerOwner> owner;
+    std::shared_ptr<Layer> layer;
+  };
+  using Members = std::vector<Member>;
 
-  std::vector<std::shared_ptr<LayerOwner>> owners_;
+  static Members members_of(const std::shared_ptr<torch::nn::Module>& model);
+  std::vector<Layer*> layers(bool after_step = false) const;
+
+  std::shared_ptr<const Members> members_;
   amaxis::StepHooks core_;
 };
 

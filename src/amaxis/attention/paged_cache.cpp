@@ -64,6 +64,7 @@ void PagedCache::truncate(Sequence sequence, std::int64_t length) {
          length);
   }
   History& history = histories_[sequence];
+  if (length < history.length) ++generation_;
   history.length = length;
   for (; std::ssize(history.pages) > ceil_div(length, page_size_); history.pages.pop_back()) {
     release(history.pages.back());
@@ -165,7 +166,7 @@ void PagedCache::extend(Context& ctx, std::span<const Extension> extensions, Pag
     draft_extension(extension);
   }
   plan.update(ctx, {pages(), page_size_, draft_.page_table, draft_.table_width, draft_.lengths,
-                    draft_.query_sequence, draft_.query_position, draft_.copies});
+                    draft_.query_sequence, draft_.query_position, draft_.copies, generation_});
   adopt_draft(extensions);
 }
 

@@ -78,6 +78,7 @@ class PagedCache {
   std::vector<std::int32_t> free_;
   std::map<Sequence, History> histories_;
   std::int64_t next_sequence_ = 0;
+  std::int64_t generation_ = 0;  // counts the calls that dropped tokens
   std::vector<Tensor> storage_;
   Draft draft_;
 };

@@ -66,6 +66,7 @@ void PagedPlan::update(Context& ctx, const PagedBatch& batch) {
 
   static std::atomic<std::int64_t> batches = 0;
   plan.batch_number = ++batches;
+  plan.generation = batch.generation;
   plan.pages = batch.pages;
   plan.page_size = batch.page_size;
   plan.copies = std::ssize(batch.copies);
@@ -81,6 +82,10 @@ void PagedPlan::update(Context& ctx, const PagedBatch& batch) {
 
 std::int64_t PagedPlan::version() const {
   return impl_ ? impl_->batch_number : 0;
+}
+
+std::int64_t PagedPlan::generation() const {
+  return impl_ ? impl_->generation : 0;
 }
 
 std::int64_t PagedPlan::queries() const {

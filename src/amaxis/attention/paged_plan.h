@@ -27,6 +27,8 @@ struct PagedBatch {
   std::span<const std::int32_t> query_sequence{};  ///< [queries], in any order
   std::span<const std::int32_t> query_position{};  ///< [queries]
   std::span<const PageCopy> copies{};
+  /// Changes whenever slots that earlier batches read may be written again.
+  std::int64_t generation = 0;
 };
 
 /// A batch that was validated once and is kept on the device, for all layers to share.
@@ -47,6 +49,8 @@ class PagedPlan {
   /// Changes with every update, so that a backward call can tell that it has its forward call's
   /// batch.
   std::int64_t version() const;
+  /// That of the batch.
+  std::int64_t generation() const;
   /// i32 [queries] on the device.
   TensorView positions() const;
 

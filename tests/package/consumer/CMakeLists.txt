@@ -6,7 +6,7 @@ function(list_host_settings result)
   get_directory_property(options COMPILE_OPTIONS)
   get_directory_property(definitions COMPILE_DEFINITIONS)
   set(${result} "${options}|${definitions}|${CMAKE_BUILD_TYPE}|${CMAKE_CXX_FLAGS}|\
-${CMAKE_CXX_STANDARD}|${CMAKE_CUDA_ARCHITECTURES}|${CMAKE_CUDA_FLAGS}|\
+${CMAKE_CXX_STANDARD}|${CMAKE_CUDA_FLAGS}|\
 ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}|${CMAKE_POSITION_INDEPENDENT_CODE}|${BUILD_SHARED_LIBS}" PARENT_SCOPE)
 endfunction()
 
@@ -29,6 +29,12 @@ foreach(target amaxis-tests amaxis-command amaxis-minimal amaxis_reference)
     message(FATAL_ERROR "amaxis brought its target ${target}")
   endif()
 endforeach()
+
+if(LATER_CUDA)
+  enable_language(CUDA)
+  file(WRITE ${PROJECT_BINARY_DIR}/own.cu "__global__ void own() {}\n")
+  add_library(own_kernels OBJECT ${PROJECT_BINARY_DIR}/own.cu)
+endif()
 
 file(GLOB sources *.cpp)
 add_executable(consumer ${sources})

@@ -1,6 +1,7 @@
 #include "amaxis/torch/internal/autograd.h"
 
 #include <ATen/TensorUtils.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -90,6 +91,12 @@ Tensors differentiable(const Tensors& inputs,
   Tensors defined = inputs;
   std::erase_if(defined, [](const at::Tensor& input) { return !input.defined(); });
   return AmaxisFunction::apply(at::TensorList(defined), Request{&inputs, &forward});
+}
+
+at::Tensor autocast(const at::Tensor& tensor) {
+  const at::DeviceType device = tensor.device().type();
+  if (!at::autocast::is_autocast_enabled(device)) return tensor;
+  return tensor.to(at::autocast::get_autocast_dtype(device));
 }
 
 at::Tensor with_contiguous_last_axis(const at::Tensor& tensor) {

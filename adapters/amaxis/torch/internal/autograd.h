@@ -35,6 +35,9 @@ bool needs_gradients(const Tensors& inputs);
 Tensors differentiable(const Tensors& inputs,
                        const std::function<ForwardResult(Context&)>& forward);
 
+/// In the autocast type, if that is on.
+at::Tensor autocast(const at::Tensor& tensor);
+
 /// `tensor` itself if its last axis is contiguous, and otherwise a copy.
 at::Tensor with_contiguous_last_axis(const at::Tensor& tensor);
 

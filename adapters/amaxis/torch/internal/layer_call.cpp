@@ -1,6 +1,6 @@
 #include "amaxis/torch/internal/layer_call.h"
 
-#include <ATen/autocast_mode.h>
+#include <ATen/ATen.h>
 
 #include <cmath>
 
@@ -8,13 +8,6 @@
 
 namespace amaxis::nn {
 namespace {
-
-at::Tensor layer_input(const at::Tensor& x) {
-  at::Tensor rows = with_even_rows(x);
-  const at::DeviceType device = x.device().type();
-  if (!at::autocast::is_autocast_enabled(device)) return rows;
-  return rows.to(at::autocast::get_autocast_dtype(device));
-}
 
 void set_training(Layer& layer, bool training) {
   for (amaxis::Linear* linear : layer.linears()) {
@@ -29,44 +22,63 @@ at::Tensor link_to(const at::Tensor& cache) {
 }
 
 void run_backward(const BackwardCall& call, const LayerBackward& backward, std::size_t first_link) {
-  std::vector<TensorView> views;
+  std::vector<TensorView> views(first_link + 2);
   for (std::size_t i = 0; i < first_link; ++i) {
-    views.push_back(view_of(call.gradients[i]));
+    views[i] = view_of(call.gradients[i]);
   }
   // The cache's gradient is updated in place, and passed on to the call before.
   for (std::size_t link = 0; link + 1 < call.upstream.size(); ++link) {
-    views.push_back(view_of(call.upstream[link + 1]));
+    views[first_link + link] = view_of(call.upstream[link + 1]);
     call.gradients[first_link + link] = call.upstream[link + 1];
   }
-  views.resize(first_link + 2);
   backward(call.ctx, view_of(with_even_rows(call.upstream[0])), views);
+}
+
+// Throws if the storage has since been used under another generation of its cache.
+std::function<void()> pages_check(const LayerCall& call) {
+  if (call.storage == nullptr) return [] {};
+  const std::int64_t own = *call.storage->generation = call.plan->generation();
+  return [own, latest = call.storage->generation] {
+    if (*latest == own) return;
+    throw Error(
+        "backward: the cache has freed or truncated a sequence since this forward pass, so its "
+        "pages may be overwritten");
+  };
 }
 
 }  // namespace
 
 at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForward& forward) {
+  const std::shared_ptr<LayerOwner::Shared> shared = call.owner.shared();
+  const std::scoped_lock lock(shared->mutex);
   const std::shared_ptr<Layer> layer = call.owner.layer();
   const Tensors weights = call.owner.weights();
-  Tensors inputs = {layer_input(x)};
+  Tensors inputs = {autocast(with_even_rows(x))};
   inputs.insert(inputs.end(), weights.begin(), weights.end());
   const std::size_t first_link = inputs.size();
   if (call.storage != nullptr)
     inputs.insert(inputs.end(), call.storage->links.begin(), call.storage->links.end());
   inputs.resize(first_link + 2);
   const bool recording = needs_gradients(inputs);
+  // A frozen module needs no gradients, but its scales must still follow its inputs.
+  const bool observes = call.training && at::GradMode::is_enabled();
 
   const Tensors outputs = differentiable(inputs, [&](Context& ctx) -> ForwardResult {
     std::vector<std::int64_t> sizes = x.sizes().vec();
     sizes.back() = call.outputs;
     Tensors results = {at::empty(sizes, inputs[0].options())};
     set_training(*layer, call.training);
-    LayerBackward backward = forward(ctx, recording, view_of(inputs[0]), view_of(results[0]));
+    const LayerBackward backward =
+        forward(*layer, ctx, recording || observes, view_of(inputs[0]), view_of(results[0]));
     if (recording && call.storage != nullptr) {
       results.insert(results.end(), {link_to(call.storage->k), link_to(call.storage->v)});
     }
     // x is not saved: the layer keeps its own copy, in FP8.
-    return {results, weights, [=, training = call.training](const BackwardCall& later) {
-              set_training(*layer, training);
+    return {results, weights, [=, check_pages = pages_check(call)](const BackwardCall& later) {
+              const std::scoped_lock backward_lock(shared->mutex);
+              check_pages();
+              shared->has_trained = true;
+              set_training(*layer, observes);
               run_backward(later, backward, first_link);
             }};
   });
@@ -84,7 +96,9 @@ std::shared_ptr<const KeyValue> shared_views_of(const PagedStorage& storage) {
   return {held, &held->views};
 }
 
-const SharedSequencePlan& uniform_plan(const at::Tensor& x, SharedSequencePlan& last) {
+SharedSequencePlan uniform_plan(const LayerOwner& owner, const at::Tensor& x,
+                                SharedSequencePlan& last) {
+  const std::scoped_lock lock(owner.shared()->mutex);
   if (!x.defined() || x.dim() < 2 || x.dim() > 3) {
     throw Error("forward: x: expected [batch, length, width] or [length, width], or a plan");
   }

@@ -15,27 +15,27 @@ using GradientViews = std::span<const TensorView>;
 using LayerBackward = std::function<void(Context&, const TensorView& dy, GradientViews)>;
 
 /// Returns the backward pass, or nothing if it is not `recording`.
-using LayerForward = std::function<LayerBackward(Context&, bool recording, const TensorView& x,
-                                                 const TensorView& y)>;
+using LayerForward = std::function<LayerBackward(Layer&, Context&, bool recording,
+                                                 const TensorView& x, const TensorView& y)>;
 
 /// `structure` is what the layer takes before x, such as a plan. It is kept for the backward pass.
 template <typename Core, typename... Structure>
-LayerForward forward_of(LayerOwner& owner, typename Core::Gradients (*gradients_of)(GradientViews),
+LayerForward forward_of(typename Core::Gradients (*gradients_of)(GradientViews),
                         const std::shared_ptr<Structure>&... structure) {
   if ((... || !structure)) throw Error("forward: plan: expected a plan, got a null pointer");
-  const auto layer = std::static_pointer_cast<Core>(owner.layer());
-  return
-      [=](Context& ctx, bool recording, const TensorView& x, const TensorView& y) -> LayerBackward {
-        if (!recording) {
-          layer->evaluate(ctx, *structure..., x, y);
-          return nullptr;
-        }
-        const auto saved =
-            std::make_shared<typename Core::Saved>(layer->forward(ctx, *structure..., x, y));
-        return [=](Context& later, const TensorView& dy, GradientViews gradients) {
-          layer->backward(later, *structure..., *saved, dy, gradients_of(gradients));
-        };
-      };
+  return [=](Layer& any, Context& ctx, bool recording, const TensorView& x,
+             const TensorView& y) -> LayerBackward {
+    auto* layer = static_cast<Core*>(&any);
+    if (!recording) {
+      layer->evaluate(ctx, *structure..., x, y);
+      return nullptr;
+    }
+    const auto saved =
+        std::make_shared<typename Core::Saved>(layer->forward(ctx, *structure..., x, y));
+    return [=](Context& later, const TensorView& dy, GradientViews gradients) {
+      layer->backward(later, *structure..., *saved, dy, gradients_of(gradients));
+    };
+  };
 }
 
 struct LayerCall {
@@ -43,6 +43,7 @@ struct LayerCall {
   bool training;  // if not, gradients still flow, but nothing is observed
   std::int64_t outputs;
   PagedStorage* storage = nullptr;
+  const PagedPlan* plan = nullptr;  // with a storage
 };
 
 at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForward& forward);
@@ -51,7 +52,8 @@ at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForw
 std::shared_ptr<const KeyValue> shared_views_of(const PagedStorage& storage);
 
 /// The plan of `x` [batch, length, width] or [length, width]. `last` is reused if it fits.
-const SharedSequencePlan& uniform_plan(const at::Tensor& x, SharedSequencePlan& last);
+SharedSequencePlan uniform_plan(const LayerOwner& owner, const at::Tensor& x,
+                                SharedSequencePlan& last);
 
 /// [outputs, inputs], drawn as torch::nn::Linear draws its weight.
 at::Tensor initial_matrix(std::int64_t outputs, std::int64_t inputs);

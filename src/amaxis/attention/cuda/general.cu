@@ -16,6 +16,7 @@ using flash::Span;
 template <int Slots>
 __device__ float weigh(float product, float scale, bool visible, flash::Softmax& row,
                        float (&sums)[Slots]) {
+  // NOLINTNEXTLINE(misc-redundant-expression): it turns an infinite product into NaN
   const float score = visible ? product * scale + (product - product) : -INFINITY;
   const float max = fmaxf(row.max, warp_reduce(score, Max{}));
   const float shift = max == -INFINITY ? 0.0f : max;

@@ -82,6 +82,7 @@ std::string append_fault(const PagedBatch& batch, const PageMarks& marks,
 }  // namespace flash
 
 struct PagedPlan::Impl {
+  std::int64_t generation = 0;
   std::int64_t batch_number = 0;  // different after every update of any plan
   std::int64_t pages = 0;
   std::int64_t page_size = 0;
