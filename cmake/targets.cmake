@@ -17,3 +17,12 @@ function(amaxis_add_objects target)
   add_library(${target} OBJECT ${ARGN})
   amaxis_configure_target(${target})
 endfunction()
+
+# Most of a small file's time goes into these headers, so a user's build reads them once. A build
+# with tests does not: it must show a missing include, and clang-tidy cannot read g++'s result.
+function(amaxis_precompile_headers target)
+  if(NOT AMAXIS_TESTS)
+    target_precompile_headers(${target} PRIVATE <algorithm> <cmath> <filesystem> <functional> <map>
+      <memory> <optional> <span> <string> <vector> ${ARGN})
+  endif()
+endfunction()

@@ -36,7 +36,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   set(cpu_flags -DHWY_COMPILE_ONLY_STATIC)
 endif()
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-O2;${cpu_flags}")
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-O2;${cpu_flags}"
+  SKIP_PRECOMPILE_HEADERS ON)
+amaxis_precompile_headers(amaxis_host_objects)
 
 # A complete library: the host objects and whichever CUDA objects are given.
 function(amaxis_add_library target)
@@ -57,5 +59,6 @@ if(AMAXIS_TOOLS OR AMAXIS_TESTS OR AMAXIS_EXAMPLES)
   find_package(Eigen3 3.4 REQUIRED NO_MODULE)
   amaxis_add_objects(amaxis_reference ${reference_sources})
   target_link_libraries(amaxis_reference PUBLIC Eigen3::Eigen)
+  amaxis_precompile_headers(amaxis_reference <Eigen/Core>)
   target_compile_options(amaxis_reference PRIVATE -O1)
 endif()
