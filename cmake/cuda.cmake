@@ -24,6 +24,8 @@ function(amaxis_add_cuda_objects target)
     list(APPEND flags --Werror=all-warnings -Xcompiler=-Werror)
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  string(REGEX MATCH "90a" hopper "${AMAXIS_CUDA_ARCHITECTURES}")
+  target_compile_definitions(${target} PRIVATE AMAXIS_WITH_HOPPER=$<BOOL:${hopper}>)
   target_link_libraries(${target} PRIVATE CUDA::cudart_static CUDA::cublasLt fmt::fmt)
 endfunction()
 

@@ -50,6 +50,11 @@ inline void add_device_flags(CLI::App& command, DeviceFlags& flags) {
   add_number(command, "--threads", flags.threads, "CPU threads (default: all cores)", 1, 1024);
   command.add_option("--cpu-target", flags.cpu_target,
                      "CPU instruction set, such as avx2 (default: the best)");
+  command
+      .add_option("--cuda-kernels", flags.cuda_kernels,
+                  "Tensor-core kernels of attention and the delta rule")
+      ->capture_default_str()
+      ->transform(CLI::IsMember({"auto", "mma", "hopper"}, CLI::ignore_case));
 }
 
 }  // namespace amaxis::tools

@@ -15,8 +15,14 @@ std::unique_ptr<Context> open_device(const DeviceFlags& flags, std::FILE* stream
   if (flags.device == "auto" && flags.cpu_target.empty()) device = Device::best();
   if (device.is_cuda()) device = Device::cuda(flags.gpu);
 
-  auto ctx = std::make_unique<Context>(
-      device, ContextOptions{.threads = flags.threads, .cpu_target = flags.cpu_target});
+  ContextOptions options{.threads = flags.threads, .cpu_target = flags.cpu_target};
+  if (flags.cuda_kernels == "mma") options.cuda_kernels = CudaKernels::mma;
+  if (flags.cuda_kernels == "hopper") options.cuda_kernels = CudaKernels::hopper;
+  if (flags.cuda_kernels != "auto" && !device.is_cuda()) {
+    throw Error(fmt::format("--cuda-kernels {} needs a GPU, and this run is on the CPU",
+                            flags.cuda_kernels));
+  }
+  auto ctx = std::make_unique<Context>(device, options);
   if (stream == nullptr) return ctx;
   fmt::print(stream, "device: {}\n", ctx->describe());
   std::fflush(stream);

@@ -12,6 +12,7 @@ struct DeviceFlags {
   std::string device = "auto";  // auto, cpu or cuda
   int threads = 0;
   std::string cpu_target;
+  std::string cuda_kernels = "auto";  // auto, mma or hopper
   int gpu = 0;
 };
 

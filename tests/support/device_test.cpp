@@ -12,10 +12,19 @@ std::vector<std::string> device_names() {
 
 void DeviceTest::SetUp() {
   if (GetParam() == "cuda" && Device::cuda_count() == 0) GTEST_SKIP() << "no GPU";
+  if (is_hopper() && !Context(Device::cuda()).describe().ends_with("capability 9.0")) {
+    GTEST_SKIP() << "needs compute capability 9.0";
+  }
   ctx_ = make_context();
 }
 
+bool DeviceTest::is_hopper() {
+  const ::testing::TestInfo* test = ::testing::UnitTest::GetInstance()->current_test_info();
+  return std::string_view(test->test_suite_name()).starts_with("Hopper/");
+}
+
 std::unique_ptr<Context> DeviceTest::make_context(ContextOptions options) const {
+  if (is_hopper()) options.cuda_kernels = CudaKernels::hopper;
   if (GetParam() == "cuda") return std::make_unique<Context>(Device::cuda(), options);
   options.cpu_target = GetParam();
   return std::make_unique<Context>(Device::cpu(), options);

@@ -23,6 +23,8 @@ class DeviceTest : public ::testing::TestWithParam<std::string> {
 
   Context& ctx() { return *ctx_; }
   bool is_emulated() { return ctx().describe().find("CUDA emulator") != std::string::npos; }
+  /// Whether this is the instance of AMAXIS_ON_HOPPER_TOO.
+  static bool is_hopper();
   /// Another context on the same device and kernels.
   std::unique_ptr<Context> make_context(ContextOptions options = {}) const;
 
@@ -51,4 +53,9 @@ class DeviceTest : public ::testing::TestWithParam<std::string> {
 /// Runs the TEST_Ps of a DeviceTest subclass as Suite.Test/avx2, Suite.Test/cuda and so on.
 #define AMAXIS_ON_EVERY_DEVICE(Suite)                                                    \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(::amaxis::test::device_names()), \
+                           [](const auto& instance) { return instance.param; })
+
+/// Runs them once more with CudaKernels::hopper, as Hopper/Suite.Test/cuda.
+#define AMAXIS_ON_HOPPER_TOO(Suite)                                  \
+  INSTANTIATE_TEST_SUITE_P(Hopper, Suite, ::testing::Values("cuda"), \
                            [](const auto& instance) { return instance.param; })

@@ -13,6 +13,13 @@
 
 namespace amaxis {
 
+/// The tensor-core kernels of attention and the delta rule; see docs/hopper.md.
+enum class CudaKernels {
+  automatic,  ///< the library's choice, which is `mma` on every GPU
+  mma,        ///< `mma.sync`, for compute capability 8.0 and later
+  hopper,     ///< TMA and `wgmma` where they apply, and `mma` elsewhere. Needs 9.0
+};
+
 struct ContextOptions {
   /// CPU threads, up to 1024; 0 takes OpenMP's default. Results do not depend on it.
   int threads = 0;
@@ -21,6 +28,8 @@ struct ContextOptions {
   /// The loop's own `cudaStream_t`; null is the default stream. If left out, the context makes one.
   std::optional<void*> stream{};
   std::shared_ptr<Allocator> allocator{};
+  /// Has no effect on the CPU.
+  CudaKernels cuda_kernels = CudaKernels::automatic;
 };
 
 /// Counters since the context was made.

@@ -27,6 +27,7 @@ class DeviceGuard {
 
 cudaStream_t stream_of(const Context& ctx);
 int compute_capability(const Context& ctx);  // 90 for 9.0
+bool uses_hopper_kernels(const Context& ctx);
 int multiprocessor_count(const Context& ctx);
 int shared_bytes_per_block(const Context& ctx);  // the most that a kernel can ask for
 

@@ -40,6 +40,7 @@ class CudaRuntime final : public Runtime {
       : capability(capability_of(index)),
         multiprocessors(attribute_of(index, cudaDevAttrMultiProcessorCount)),
         shared_bytes(attribute_of(index, cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+        hopper_kernels(options.cuda_kernels == CudaKernels::hopper),
         index_(index) {
     // Left current, unlike in later calls. Switching back to a default that the program never
     // chose would take memory on GPU 0 in every process of a multi-GPU job.
@@ -108,13 +109,14 @@ class CudaRuntime final : public Runtime {
   std::string describe() const override {
     cudaDeviceProp properties;
     check_status(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
-    return fmt::format("{} (cuda:{}), compute capability {}.{}", &properties.name[0], index_,
-                       capability / 10, capability % 10);
+    return fmt::format("{} (cuda:{}), compute capability {}.{}{}", &properties.name[0], index_,
+                       capability / 10, capability % 10, hopper_kernels ? ", Hopper kernels" : "");
   }
 
   const int capability;
   const int multiprocessors;
   const int shared_bytes;
+  const bool hopper_kernels;
   std::unique_ptr<void, Free> zeroed;
   Blas blas;
 
@@ -123,6 +125,16 @@ class CudaRuntime final : public Runtime {
   cudaStream_t stream_ = nullptr;
   std::unique_ptr<CUstream_st, DestroyStream> own_stream_;
 };
+
+void require_hopper(Device device) {
+  if (const int capability = capability_of(device.index()); capability != 90) {
+    fail("Context: cuda_kernels: hopper needs compute capability 9.0, and {} has {}.{}",
+         to_string(device), capability / 10, capability % 10);
+  }
+  if (!hw::kHasHopperCode) {
+    fail("Context: cuda_kernels: hopper needs a build with 90a in AMAXIS_CUDA_ARCHITECTURES");
+  }
+}
 
 CudaRuntime& runtime_of(const Context& ctx) {
   return static_cast<CudaRuntime&>(runtime(ctx));
@@ -174,6 +186,7 @@ std::unique_ptr<Runtime> make_runtime(Device device, const ContextOptions& optio
     fail("{} is too old: expected compute capability 8.0 or later, got {}.{}", name,
          capability / 10, capability % 10);
   }
+  if (options.cuda_kernels == CudaKernels::hopper) require_hopper(device);
   return std::make_unique<CudaRuntime>(device.index(), options);
 }
 
@@ -183,6 +196,10 @@ cudaStream_t stream_of(const Context& ctx) {
 
 int compute_capability(const Context& ctx) {
   return runtime_of(ctx).capability;
+}
+
+bool uses_hopper_kernels(const Context& ctx) {
+  return runtime_of(ctx).hopper_kernels;
 }
 
 int multiprocessor_count(const Context& ctx) {

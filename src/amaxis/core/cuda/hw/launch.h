@@ -6,6 +6,9 @@
 
 namespace amaxis::cuda::hw {
 
+// Whether 9.0a is among the targets. For any other, a Hopper kernel is compiled as a trap.
+inline constexpr bool kHasHopperCode = AMAXIS_WITH_HOPPER;
+
 template <class... Params>
 cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
                    cudaStream_t stream, Params... args) {

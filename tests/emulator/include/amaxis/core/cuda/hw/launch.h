@@ -10,6 +10,8 @@
 
 namespace amaxis::cuda::hw {
 
+inline constexpr bool kHasHopperCode = true;
+
 template <class Param>
 bool holds_host_pointer(const Param& argument) {
   static_assert(std::is_trivially_copyable_v<Param>, "kernel arguments are copied as bytes");
