@@ -88,6 +88,30 @@ TEST_P(Optimizer, TheFirstStepMovesByTheLearningRate) {
   EXPECT_TRUE(is_close(floats(value), std::vector<float>{1.25f, 2.25f, 1.75f}, 1e-6));
 }
 
+TEST_P(Optimizer, ARateOnTheDeviceIsReadByEachStep) {
+  const std::vector<Parameter> first = make_parameters();
+  const std::vector<Parameter> second = make_parameters();
+  AdamW on_host(ctx(), first, kOptions);
+  AdamW on_device(ctx(), second, kOptions);
+  const Tensor rate = poisoned(DType::f32, {1});
+  on_device.set_learning_rate(rate);
+  const auto step_both = [&](float host_rate) {
+    on_host.set_learning_rate(host_rate);
+    step(ctx(), on_host);
+    step(ctx(), on_device);
+    EXPECT_TRUE(snapshot(on_device, second) == snapshot(on_host, first)) << host_rate;
+  };
+  for (const float value : {0.3f, 0.007f}) {
+    copy(ctx(), tensor({value}, DType::f32, {1}), rate);
+    step_both(value);
+  }
+  on_device.set_learning_rate(0.02f);
+  EXPECT_REFUSED(on_device.set_learning_rate(poisoned(DType::bf16, {1})), "rate", "f32", "bf16");
+  EXPECT_REFUSED(on_device.set_learning_rate(poisoned(DType::f32, {2})), "rate", "[1]", "[2]");
+  EXPECT_REFUSED(on_device.set_learning_rate(TensorView{}), "set_learning_rate", "none");
+  step_both(0.02f);
+}
+
 TEST_P(Optimizer, ASkippedStepChangesNothing) {
   const std::vector<Parameter> parameters = make_parameters();
   AdamW optimizer(ctx(), parameters, kOptions);

@@ -70,6 +70,7 @@ void check_parameters(const Check& check, const std::vector<Parameter>& paramete
 
 struct AdamW::Impl {
   AdamWOptions options;
+  const float* device_rate = nullptr;  // if set, it takes the place of the options' rate
   std::vector<TensorView> gradients;
   std::vector<Tensor> moments;
   Tensor steps;                  // i64 []
@@ -133,6 +134,7 @@ void AdamW::step(Context& ctx, const StepCheck& check) {
       .steps = impl_->steps.data<std::int64_t>(),
       .coefficients = coefficients.data<AdamWCoefficients>(),
       .options = impl_->options,
+      .device_rate = impl_->device_rate,
   };
   AMAXIS_DISPATCH(ctx, adamw_step, job);
 }
@@ -142,6 +144,18 @@ void AdamW::set_learning_rate(float learning_rate) {
   options.learning_rate = learning_rate;
   check_options(options);
   impl_->options = options;
+  impl_->device_rate = nullptr;
+}
+
+void AdamW::set_learning_rate(const TensorView& rate) {
+  const Device device = impl_->steps.device();
+  if (!rate || rate.device() != device || rate.dtype() != DType::f32 || rate.elements() != 1) {
+    const std::string got = rate ? fmt::format("{} {} on {}", to_string(rate.dtype()),
+                                               to_string(rate.shape()), to_string(rate.device()))
+                                 : "none";
+    fail("AdamW::set_learning_rate: rate: expected f32 [1] on {}, got {}", to_string(device), got);
+  }
+  impl_->device_rate = rate.data<const float>();
 }
 
 std::span<const TensorView> AdamW::gradients() const {

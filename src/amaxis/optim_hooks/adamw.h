@@ -38,6 +38,9 @@ class AdamW {
   void step(Context& ctx, const StepCheck& check);
 
   void set_learning_rate(float learning_rate);
+  /// Borrows `rate`, FP32 [1] on the device. Each step's kernel reads it, so a replayed CUDA graph
+  /// follows a schedule. Its value is not checked. The other overload goes back to a host value.
+  void set_learning_rate(const TensorView& rate);
 
   /// The parameters' gradients, for `StepHooks::before_step`.
   std::span<const TensorView> gradients() const;

@@ -31,13 +31,14 @@ struct AdamWJob {
   std::int64_t* steps;
   AdamWCoefficients* coefficients;
   AdamWOptions options;
+  const float* device_rate;  // if set, it takes the place of the options' rate
 };
 
 /// Counts the step and finds its coefficients, unless it is skipped.
 AMAXIS_PORTABLE void begin_adamw_step(const AdamWJob& job) {
   if (job.verdict->skip != 0) return;
   const double step = static_cast<double>(++*job.steps);
-  const double rate = job.options.learning_rate;
+  const double rate = job.device_rate != nullptr ? *job.device_rate : job.options.learning_rate;
   const double beta1 = job.options.beta1;
   const double beta2 = job.options.beta2;
   job.coefficients->step_size = static_cast<float>(rate / (1 - pow(beta1, step)));
