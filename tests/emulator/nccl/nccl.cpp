@@ -25,6 +25,7 @@ constexpr size_t kChunk = 1 << 14;
 struct Seat {
   size_t count;
   ncclRedOp_t operation;
+  bool in_graph;  // all ranks capture a collective, or none does
   float values[kChunk];
 };
 
@@ -70,13 +71,15 @@ struct ncclComm {
     Seat& own = meeting->seats[rank];
     own.count = count;
     own.operation = operation;
+    own.in_graph = is_replaying();
     size_t first = 0;
     do {
       const size_t length = std::min(count - first, kChunk);
       std::copy_n(from + first, length, own.values);
       pthread_barrier_wait(&meeting->barrier);
       const bool agree = std::all_of(meeting->seats, meeting->seats + ranks, [&](const Seat& seat) {
-        return seat.count == count && seat.operation == operation;
+        return seat.count == count && seat.operation == operation &&
+               seat.in_graph == is_replaying();
       });
       for (size_t i = 0; agree && i < length; ++i) {
         to[first + i] = reduced(i, operation);

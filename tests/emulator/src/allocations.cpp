@@ -10,6 +10,7 @@
 #include <map>
 #include <new>
 
+#include "capture.h"
 #include "device.h"
 #include "emulator/kernel_launch.h"
 #include "emulator/thread.h"
@@ -73,6 +74,7 @@ void* find_pinned_room(size_t bytes) {
 cudaError_t allocate(void** address, size_t bytes, Space space) {
   const auto lock = lock_device();
   *address = nullptr;
+  if (const cudaError_t error = check_unsafe_call("allocating memory")) return error;
   if (bytes == 0) return cudaSuccess;
   if (bytes <= kDeviceBytes - used_bytes) {
     *address = space == Space::kDevice ? find_device_room(bytes) : find_pinned_room(bytes);
@@ -88,12 +90,13 @@ cudaError_t allocate(void** address, size_t bytes, Space space) {
 
 cudaError_t deallocate(void* address, Space space) {
   const auto lock = lock_device();
+  if (const cudaError_t error = check_unsafe_call("freeing memory")) return error;
   if (address == nullptr) return cudaSuccess;
   const auto found = allocations().find(reinterpret_cast<uintptr_t>(address));
   if (found == allocations().end() || found->second.space != space) {
     return refuse(cudaErrorInvalidValue, "freeing an address that was not allocated this way");
   }
-  cudaDeviceSynchronize();  // as the real calls do
+  drain_device();  // as the real calls do
   if (space == Space::kDevice) {
     set_usable_bytes(address, 0);
   } else {

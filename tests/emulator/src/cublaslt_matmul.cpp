@@ -4,6 +4,7 @@
 #include <new>
 
 #include "allocations.h"
+#include "capture.h"
 #include "cublaslt.h"
 #include "device.h"
 #include "emulator/kernel_launch.h"
@@ -115,6 +116,8 @@ using namespace amaxis::emulator;
 using namespace amaxis::emulator::lt;
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* lightHandle) {
+  // The real one may allocate.
+  if (check_unsafe_call("cublasLtCreate") != cudaSuccess) return CUBLAS_STATUS_NOT_INITIALIZED;
   *lightHandle = new cublasLtContext;
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -36,6 +36,10 @@ cudaError_t admit(const KernelLaunch& launch) {
   return cudaSuccess;
 }
 
+cudaError_t refuse_freed_arguments() {
+  return refuse(cudaErrorIllegalAddress, "a graph's kernel argument points to freed memory");
+}
+
 }  // namespace amaxis::emulator
 
 using namespace amaxis::emulator;

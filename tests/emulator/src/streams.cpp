@@ -10,10 +10,13 @@
 #include <vector>
 
 #include "allocations.h"
+#include "capture.h"
 #include "device.h"
 #include "emulator/kernel_launch.h"
 
-struct CUstream_st {};
+struct CUstream_st {
+  bool blocking;
+};
 
 struct CUevent_st {
   bool timed = false;
@@ -21,6 +24,7 @@ struct CUevent_st {
   cudaStream_t stream = nullptr;
   uint64_t position = 0;
   std::chrono::steady_clock::time_point time;
+  bool captured = false;  // last recorded on a stream that was being captured
 };
 
 namespace amaxis::emulator {
@@ -41,7 +45,8 @@ struct Queues {
   std::set<const void*> streams = {nullptr, cudaStreamLegacy, cudaStreamPerThread};
   std::set<const void*> events;
   std::vector<Transfer> transfers;
-  uint64_t position = 0;  // counts enqueued work
+  uint64_t position = 0;           // counts enqueued work
+  cudaStream_t running = nullptr;  // a graph's copy may run on another stream than was captured
 };
 
 Queues& queues() {
@@ -85,11 +90,6 @@ cudaError_t complete_overlapping(const char* host, size_t bytes) {
   });
 }
 
-cudaError_t check_stream(cudaStream_t stream) {
-  if (queues().streams.contains(stream)) return cudaSuccess;
-  return refuse(cudaErrorInvalidResourceHandle, "not a live stream");
-}
-
 cudaError_t check_event(cudaEvent_t event) {
   if (queues().events.contains(event)) return cudaSuccess;
   return refuse(cudaErrorInvalidResourceHandle, "not a live event");
@@ -125,9 +125,25 @@ cudaError_t copy(char* to, const char* from, size_t bytes, cudaStream_t stream) 
 
 }  // namespace
 
+cudaError_t check_stream(cudaStream_t stream) {
+  if (queues().streams.contains(stream)) return cudaSuccess;
+  return refuse(cudaErrorInvalidResourceHandle, "not a live stream");
+}
+
+bool synchronizes_with_legacy_stream(cudaStream_t stream) {
+  return stream == cudaStreamPerThread || stream->blocking;
+}
+
+cudaError_t drain_device() {
+  ++mutable_counters().host_synchronizations;
+  return complete_transfers([](const Transfer&) { return true; });
+}
+
 cudaError_t run_on_stream(cudaStream_t stream, Callback work) {
   const auto lock = lock_device();
   if (const cudaError_t error = check_stream(stream)) return error;
+  if (const cudaError_t error = check_implicit_dependency(stream)) return error;
+  queues().running = stream;
   ++queues().position;
   const DeviceAccess access;
   work();
@@ -146,8 +162,11 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
       !matches(kind, space_of(dst, count), space_of(src, count))) {
     return refuse(cudaErrorInvalidValue, "a copy has the wrong direction or leaves its allocation");
   }
+  if (space_of(dst, count) == Space::kPageable || space_of(src, count) == Space::kPageable) {
+    if (const cudaError_t error = check_not_captured(stream, "a pageable copy")) return error;
+  }
   return enqueue(stream, [=] {
-    return copy(static_cast<char*>(dst), static_cast<const char*>(src), count, stream);
+    return copy(static_cast<char*>(dst), static_cast<const char*>(src), count, queues().running);
   });
 }
 
@@ -168,9 +187,9 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned /*flags*/) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
   const auto lock = lock_device();
-  *pStream = new CUstream_st;
+  *pStream = new CUstream_st{(flags & cudaStreamNonBlocking) == 0};
   queues().streams.insert(*pStream);
   return cudaSuccess;
 }
@@ -179,6 +198,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const auto lock = lock_device();
   if (stream == nullptr) return refuse(cudaErrorInvalidResourceHandle, "the default stream stays");
   if (const cudaError_t error = check_stream(stream)) return error;
+  if (const cudaError_t error = check_not_captured(stream, "cudaStreamDestroy")) return error;
   queues().streams.erase(stream);
   delete stream;
   return cudaSuccess;
@@ -187,14 +207,17 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   const auto lock = lock_device();
   if (const cudaError_t error = check_stream(stream)) return error;
+  if (const cudaError_t error = check_not_captured(stream, "cudaStreamSynchronize")) return error;
+  if (const cudaError_t error = check_implicit_dependency(stream)) return error;
+  if (const cudaError_t error = check_unsafe_call("cudaStreamSynchronize")) return error;
   ++mutable_counters().host_synchronizations;
   return wait_for(stream, queues().position);
 }
 
 cudaError_t cudaDeviceSynchronize() {
   const auto lock = lock_device();
-  ++mutable_counters().host_synchronizations;
-  return complete_transfers([](const Transfer&) { return true; });
+  if (const cudaError_t error = check_no_capture("cudaDeviceSynchronize")) return error;
+  return drain_device();
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -216,6 +239,11 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto lock = lock_device();
   if (const cudaError_t error = check_event(event)) return error;
+  if (is_captured(stream)) {  // only a mark for other streams to wait at, which no replay records
+    event->captured = true;
+    event->stream = stream;
+    return cudaSuccess;
+  }
   return enqueue(stream, [=] {
     *event = {event->timed, true, stream, queues().position, std::chrono::steady_clock::now()};
     return cudaSuccess;
@@ -225,6 +253,11 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const auto lock = lock_device();
   if (const cudaError_t error = check_event(event)) return error;
+  if (event->captured) {
+    check_not_captured(event->stream, "querying an event");
+    return refuse(cudaErrorCapturedEvent, "the event was last recorded during stream capture");
+  }
+  if (const cudaError_t error = check_unsafe_call("querying an event")) return error;
   return wait_for(event->stream, event->position);
 }
 

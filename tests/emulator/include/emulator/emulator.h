@@ -12,6 +12,7 @@ struct Counters {
   int64_t launches = 0;          // our kernels
   int64_t matmuls = 0;           // cublasLtMatmul
   int64_t collectives = 0;       // ncclAllReduce
+  int64_t graph_launches = 0;    // their kernels, matmuls and collectives count above too
   int64_t heuristic_queries = 0;
   int64_t host_synchronizations = 0;  // calls that make the host wait for all queued work
   int64_t event_waits = 0;            // waits for one earlier point of a stream

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
 
 namespace amaxis::emulator {
 
@@ -38,10 +39,21 @@ cudaError_t run_grid(const KernelLaunch& launch, Callback thread_body);
 
 cudaError_t run_on_stream(cudaStream_t stream, Callback work);
 
+using GraphNode = std::function<cudaError_t()>;
+bool is_captured(cudaStream_t stream);
+cudaError_t add_graph_node(cudaStream_t stream, GraphNode node);
+// Whether the work that is running belongs to a graph.
+bool is_replaying();
+
+// Refuses a launch whose arguments have been freed since its capture.
+cudaError_t refuse_freed_arguments();
+
 // Every kernel, copy and matmul passes through here, as a closure that owns its arguments and
-// returns a cudaError_t. It runs at once; stream capture would keep a copy instead.
+// returns a cudaError_t. It runs at once, unless the stream is captured: then the graph gets a
+// copy.
 template <class Work>
 cudaError_t enqueue(cudaStream_t stream, const Work& work) {
+  if (is_captured(stream)) return add_graph_node(stream, work);
   cudaError_t outcome = cudaSuccess;
   const auto run = [&] { outcome = work(); };
   const cudaError_t refusal = run_on_stream(stream, Callback(run));

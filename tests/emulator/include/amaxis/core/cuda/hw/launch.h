@@ -42,6 +42,9 @@ cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shar
   };
   if (const cudaError_t error = emulator::admit(launch)) return error;
   return emulator::enqueue(stream, [=] {
+    if (emulator::is_replaying() && (holds_host_pointer(args) || ...)) {
+      return emulator::refuse_freed_arguments();
+    }
     const auto thread_body = [&] { kernel(args...); };
     return emulator::run_grid(launch, emulator::Callback(thread_body));
   });
