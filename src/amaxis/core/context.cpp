@@ -5,6 +5,7 @@
 #include "amaxis/core/internal/config.h"
 #include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/graph_runtime.h"
 
 namespace amaxis {
 namespace {
@@ -41,8 +42,8 @@ std::string Context::describe() const {
 }
 
 void Context::synchronize() {
-  ++impl_->host_synchronizations;
   impl_->runtime->synchronize();
+  ++impl_->host_synchronizations;
 }
 
 ContextStats Context::stats() const {
@@ -58,7 +59,9 @@ std::int64_t Context::available_memory() const {
 }
 
 void Context::release_cached_memory() {
+  refuse_capture(*this, "Context::release_cached_memory", "it waits for the device");
   synchronize();
+  if (GraphRuntime* const gpu = graph_runtime(*this)) gpu->memory.reclaim(impl_->pool);
   impl_->pool.release_cached();
 }
 

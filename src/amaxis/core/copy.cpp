@@ -8,6 +8,7 @@
 #include "amaxis/core/internal/codec.h"
 #include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/dispatch.h"
+#include "amaxis/core/internal/recording.h"
 
 namespace amaxis {
 namespace {
@@ -67,6 +68,9 @@ void copy(Context& ctx, const TensorView& from, const TensorView& to) {
   if (host_only) {
     std::memcpy(to.data(), from.data(), from.bytes());
     return;
+  }
+  if (from.device() != to.device()) {
+    refuse_capture(ctx, "copy", "reading or writing host memory waits for the device");
   }
   runtime(ctx).copy(to.data(), from.data(), from.bytes());
   if (from.device() != to.device()) ctx.synchronize();

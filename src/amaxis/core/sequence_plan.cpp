@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/plan_watch.h"
+#include "amaxis/core/internal/recording.h"
 
 namespace amaxis {
 namespace {
@@ -51,6 +53,7 @@ SequencePlan SequencePlan::uniform(Context& ctx, std::int64_t sequences, std::in
 }
 
 void SequencePlan::update(Context& ctx, std::span<const std::int64_t> offsets) {
+  refuse_capture(ctx, "SequencePlan::update", "update the plan between replays");
   const std::int64_t longest = longest_sequence(offsets);
   if (std::ssize(offsets) - 1 > capacity()) {
     fail("SequencePlan: offsets: expected at most the plan's capacity of {} sequences, got {}",
@@ -70,6 +73,7 @@ void SequencePlan::update(Context& ctx, std::span<const std::int64_t> offsets) {
   offsets_.assign(staged, staged + offsets.size());
   longest_ = longest;
   fingerprint_ = XXH3_64bits(offsets_.data(), offsets_.size() * sizeof(std::int64_t));
+  PlanWatch::note_update(ctx, *this);
 }
 
 }  // namespace amaxis

@@ -3,13 +3,22 @@
 #include <utility>
 
 #include "amaxis/core/copy.h"
-#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/graph_runtime.h"
 
 namespace amaxis {
+namespace {
+
+void* allocate(Context& ctx, std::int64_t bytes) {
+  Pool& pool = ctx.impl()->pool;
+  GraphRuntime* const gpu = graph_runtime(ctx);
+  return gpu != nullptr ? gpu->memory.allocate(pool, bytes, gpu->captured_graph())
+                        : pool.allocate(bytes);
+}
+
+}  // namespace
 
 Tensor::Tensor(Context& ctx, DType dtype, const Shape& shape)
-    : TensorView(ctx.impl()->pool.allocate(shape.elements() * size_of(dtype)), dtype, ctx.device(),
-                 shape),
+    : TensorView(allocate(ctx, shape.elements() * size_of(dtype)), dtype, ctx.device(), shape),
       owner_(ctx.impl()) {}
 
 Tensor Tensor::zeros(Context& ctx, DType dtype, const Shape& shape) {
@@ -35,7 +44,10 @@ Tensor::~Tensor() {
 }
 
 void Tensor::release() noexcept {
-  if (owner_) owner_->pool.deallocate(data(), bytes());
+  if (!owner_) return;
+  GraphRuntime* const gpu = graph_runtime(*owner_, device());
+  if (gpu == nullptr) return owner_->pool.deallocate(data(), bytes());
+  gpu->memory.deallocate(owner_->pool, data(), bytes(), gpu->captured_graph());
 }
 
 }  // namespace amaxis

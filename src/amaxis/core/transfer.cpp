@@ -1,19 +1,33 @@
 #include "amaxis/core/transfer.h"
 
 #include "amaxis/core/internal/check.h"
-#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/graph_runtime.h"
 
 namespace amaxis {
+namespace {
+
+// A replay would not tell the buffer that it is in use, so the host could not know when to touch
+// it.
+constexpr std::string_view kOutsideOnly = "use a Transfer before and after the graph";
+
+}  // namespace
 
 struct Transfer::Impl {
   std::shared_ptr<Context::Impl> owner;
   std::unique_ptr<HostBuffer> buffer;
   TensorView view;
+  const GraphRuntime* gpu = nullptr;
+
+  void refuse_capture(std::string_view call) const {
+    if (gpu != nullptr && gpu->is_capturing()) fail_in_capture(call, kOutsideOnly);
+  }
 };
 
 Transfer::Transfer(Context& ctx, DType dtype, const Shape& shape)
     : impl_(std::make_unique<Impl>()) {
+  refuse_capture(ctx, "Transfer", kOutsideOnly);
   impl_->owner = ctx.impl();
+  impl_->gpu = graph_runtime(ctx);
   impl_->buffer = runtime(ctx).make_host_buffer(shape.elements() * size_of(dtype));
   impl_->view = TensorView(impl_->buffer->data(), dtype, Device::cpu(), shape);
 }
@@ -25,6 +39,7 @@ Transfer::~Transfer() = default;
 void Transfer::upload(Context& ctx, const TensorView& to) {
   const TensorView& from = impl_->view;
   Check(ctx, "Transfer::upload").output("to", to).like(from).contiguous();
+  refuse_capture(ctx, "Transfer::upload", kOutsideOnly);
   if (to.bytes() == 0) return;
   runtime(ctx).copy(to.data(), from.data(), to.bytes());
   impl_->buffer->mark_use(ctx.stream());
@@ -33,16 +48,19 @@ void Transfer::upload(Context& ctx, const TensorView& to) {
 void Transfer::download(Context& ctx, const TensorView& from) {
   const TensorView& to = impl_->view;
   Check(ctx, "Transfer::download").input("from", from).like(to).contiguous();
+  refuse_capture(ctx, "Transfer::download", kOutsideOnly);
   if (from.bytes() == 0) return;
   runtime(ctx).copy(to.data(), from.data(), from.bytes());
   impl_->buffer->mark_use(ctx.stream());
 }
 
 bool Transfer::ready() const {
+  impl_->refuse_capture("Transfer::ready");
   return impl_->buffer->ready();
 }
 
 const TensorView& Transfer::host() {
+  impl_->refuse_capture("Transfer::host");
   impl_->buffer->wait();
   return impl_->view;
 }

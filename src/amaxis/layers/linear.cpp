@@ -5,6 +5,7 @@
 #include "amaxis/core/internal/fail.h"
 #include "amaxis/fp8/internal/launch.h"
 #include "amaxis/layers/internal/linear_products.h"
+#include "amaxis/layers/internal/linear_replay.h"
 #include "amaxis/layers/internal/row_sums.h"
 
 namespace amaxis {
@@ -45,7 +46,8 @@ struct Linear::Impl {
       : name(checked_name(std::move(layer_name))),
         recipe(whole_recipe),
         masters(Check(ctx, "Linear", name), weight, bias),
-        products(ctx, Check(ctx, "Linear", name), recipe.resolve(name), masters.weight_rows) {}
+        products(ctx, Check(ctx, "Linear", name), recipe.resolve(name), masters.weight_rows),
+        replay(ctx, {name, products, masters.bias_row, *version}) {}
 
   Check begin(const Context& ctx, std::string_view call) const {
     const Check check(ctx, call, name);
@@ -53,6 +55,7 @@ struct Linear::Impl {
       check.refuse("ctx", "a context on the layer's device, " + to_string(masters.weight.device()),
                    "one on " + to_string(ctx.device()));
     }
+    replay.note_call(ctx, /*measurable=*/call == "forward" || call == "backward");
     return check;
   }
 
@@ -90,6 +93,7 @@ struct Linear::Impl {
   LinearProducts products;
   // Counts changes of the weight. Shared, so that a Saved also identifies its layer by it.
   std::shared_ptr<std::int64_t> version = std::make_shared<std::int64_t>(0);
+  LinearReplay replay;
 };
 
 Linear::Linear(Context& ctx, const Recipe& recipe, std::string name, const TensorView& weight,
@@ -156,6 +160,7 @@ void Linear::freeze_scaling(bool frozen) {
 }
 
 void Linear::weights_changed() {
+  impl_->replay.note_call();
   impl_->products.weight_cache.mark_stale();
   ++*impl_->version;
 }

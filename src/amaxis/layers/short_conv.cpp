@@ -4,6 +4,7 @@
 
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/core/internal/head_arguments.h"
+#include "amaxis/core/internal/plan_watch.h"
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/short_conv_job.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 SequenceOffsets check_plan(const Check& check, const SequencePlan& plan) {
   check.input("plan", plan.device_offsets());
+  PlanWatch::note_use(check.context(), plan);
   return {plan.device_offsets().data<std::int64_t>(), plan.capacity()};
 }
 
@@ -66,6 +68,7 @@ void short_conv_continue(Context& ctx, const SequencePlan& plan, const TensorVie
       .kept = static_cast<int>(kept),
   };
   check.all_apart({{"history", history}}, {{"x", x}, {"weight", weight}, {"y", y}});
+  PlanWatch::note_use(ctx, plan, PlanWatch::Rows::sequences);
   if (!conv.y) return;
   AMAXIS_DISPATCH(ctx, short_conv, conv);
   if (job.history) AMAXIS_DISPATCH(ctx, short_conv_history, job);

@@ -2,8 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/core/internal/head_arguments.h"
+#include "amaxis/core/internal/plan_watch.h"
+#include "amaxis/core/internal/recording.h"
 #include "amaxis/linear_attention/internal/job.h"
 
 namespace amaxis {
@@ -42,6 +46,20 @@ class Arguments {
     operands.beta = check_per_head(check, "beta", in.beta, in.v.shape());
     operands.initial_state = optional_state("initial_state", in.initial_state);
     operands.scale = check_scale(check, options.scale, in.q.size(-1));
+  }
+
+  // A graph replays on whatever lengths the plan has then, so its launches and saved states cover
+  // all that the plan can hold. Tensors with a row for each sequence fix their number, though.
+  void cover_replays(const Context& ctx, bool has_states) {
+    if (in_.plan == nullptr || !is_capturing(ctx)) return;
+    has_states = has_states || in_.initial_state;
+    PlanWatch::note_use(ctx, *in_.plan,
+                        has_states ? PlanWatch::Rows::sequences : PlanWatch::Rows::tokens);
+    if (!has_states) operands.sequences.count = in_.plan->capacity();
+    // Each sequence that is not empty can leave all but one token of its last chunk unused.
+    const std::int64_t tokens = in_.plan->tokens();
+    const std::int64_t unused = std::min(in_.plan->capacity(), tokens) * (delta::kChunk - 1);
+    operands.tiles = (tokens + unused) / delta::kChunk;
   }
 
   Shape state_shape() const {
@@ -85,8 +103,9 @@ class Arguments {
   const DeltaInputs& in_;
 };
 
-delta::ForwardJob check_forward(const Check& check, const Arguments& arguments,
+delta::ForwardJob check_forward(const Context& ctx, const Check& check, Arguments& arguments,
                                 const DeltaInputs& in, const DeltaResults& results) {
+  arguments.cover_replays(ctx, static_cast<bool>(results.final_state));
   const delta::ForwardJob job{
       .in = arguments.operands,
       .out = check_heads_result(check, "out", results.out, in.v.dtype(), in.v.shape()),
@@ -136,7 +155,9 @@ struct ChunkStatesAccess {
 
   static Heads check(const Check& check, const Arguments& arguments, const ChunkStates& saved) {
     check.input("saved", saved.states_);
-    if (saved.states_.shape() != arguments.chunk_states_shape() ||
+    // A captured forward call leaves room for more chunks.
+    const std::int64_t tiles = std::max(saved.states_.size(0), arguments.operands.tiles);
+    if (saved.states_.shape() != arguments.chunk_states_shape().with(0, tiles) ||
         saved.lengths_hash_ != arguments.lengths_hash()) {
       check.refuse("saved", "the states of a forward call on these sequences", "another call's");
     }
@@ -147,8 +168,8 @@ struct ChunkStatesAccess {
 ChunkStates gated_delta(Context& ctx, const DeltaInputs& inputs, const DeltaResults& results,
                         const DeltaOptions& options) {
   const Check check(ctx, "gated_delta");
-  const Arguments arguments(check, inputs, options);
-  delta::ForwardJob job = check_forward(check, arguments, inputs, results);
+  Arguments arguments(check, inputs, options);
+  delta::ForwardJob job = check_forward(ctx, check, arguments, inputs, results);
   ChunkStates saved = ChunkStatesAccess::make(ctx, arguments);
   job.chunk_states = ChunkStatesAccess::check(check, arguments, saved);
   if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_forward, job);
@@ -158,16 +179,16 @@ ChunkStates gated_delta(Context& ctx, const DeltaInputs& inputs, const DeltaResu
 void gated_delta_evaluate(Context& ctx, const DeltaInputs& inputs, const DeltaResults& results,
                           const DeltaOptions& options) {
   const Check check(ctx, "gated_delta_evaluate");
-  const delta::ForwardJob job =
-      check_forward(check, Arguments(check, inputs, options), inputs, results);
+  Arguments arguments(check, inputs, options);
+  const delta::ForwardJob job = check_forward(ctx, check, arguments, inputs, results);
   if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_forward, job);
 }
 
 void gated_delta_recurrent(Context& ctx, const DeltaInputs& inputs, const DeltaResults& results,
                            const DeltaOptions& options) {
   const Check check(ctx, "gated_delta_recurrent");
-  const delta::RecurrentJob job{
-      check_forward(check, Arguments(check, inputs, options), inputs, results)};
+  Arguments arguments(check, inputs, options);
+  const delta::RecurrentJob job{check_forward(ctx, check, arguments, inputs, results)};
   if (job.in.streams() > 0) AMAXIS_DISPATCH(ctx, delta_recurrent, job);
 }
 
@@ -175,8 +196,9 @@ void gated_delta_backward(Context& ctx, const DeltaInputs& inputs, const ChunkSt
                           const DeltaResults& upstream, const DeltaGradients& gradients,
                           const DeltaOptions& options) {
   const Check check(ctx, "gated_delta_backward");
-  const Arguments arguments(check, inputs, options);
+  Arguments arguments(check, inputs, options);
   const Output& dstate = gradients.initial_state;
+  arguments.cover_replays(ctx, dstate || upstream.final_state);
   if (dstate) check.output("gradients.initial_state", dstate.tensor).dtype(DType::f32);
   delta::BackwardJob job{
       .in = arguments.operands,
@@ -212,7 +234,8 @@ void gated_delta_backward(Context& ctx, const DeltaInputs& inputs, const ChunkSt
 void gated_delta_prefix_state(Context& ctx, const DeltaInputs& inputs, const ChunkStates& saved,
                               const TensorView& counts, const TensorView& state) {
   const Check check(ctx, "gated_delta_prefix_state");
-  const Arguments arguments(check, inputs, {});
+  Arguments arguments(check, inputs, {});
+  arguments.cover_replays(ctx, /*has_states=*/true);
   check.input("counts", counts)
       .dtype(DType::i32)
       .shape({arguments.operands.sequences.count})

@@ -11,6 +11,7 @@
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/recording.h"
 #include "amaxis/optim_hooks/internal/adamw_job.h"
 
 namespace amaxis {
@@ -77,6 +78,15 @@ struct AdamW::Impl {
   std::vector<NamedView> state;  // the moments and the steps, under their saved names
   Tensor entries;                // AdamWEntry [count]: the parameters that are not empty
   std::int64_t chunks = 0;
+  Lifeline lifeline;
+
+  void keep_rate_for_replays(Recording& recording) const {
+    const auto unchanged = [this, on_host = options.learning_rate, on_device = device_rate] {
+      return device_rate == on_device && (on_device != nullptr || options.learning_rate == on_host);
+    };
+    recording.require(lifeline, "AdamW", unchanged,
+                      "set_learning_rate changed what was captured; keep the rate on the device");
+  }
 
   float* add_moment(Context& ctx, std::string_view kind, const Parameter& parameter) {
     moments.push_back(Tensor::zeros(ctx, DType::f32, parameter.value.shape()));
@@ -125,6 +135,7 @@ AdamW::~AdamW() = default;
 
 void AdamW::step(Context& ctx, const StepCheck& check) {
   impl_->check(ctx, "AdamW::step").input("check", check.device_values());
+  if (Recording* const recording = recording_of(ctx)) impl_->keep_rate_for_replays(*recording);
   const Tensor coefficients(ctx, DType::u8, {sizeof(AdamWCoefficients)});
   const AdamWJob job{
       .entries = impl_->entries.data<AdamWEntry>(),

@@ -7,7 +7,7 @@
 #include "amaxis/core/error.h"
 #include "amaxis/core/internal/check.h"
 #include "amaxis/fp8/advance.h"
-#include "amaxis/optim_hooks/internal/health_monitor.h"
+#include "amaxis/optim_hooks/internal/health_replay.h"
 #include "amaxis/optim_hooks/internal/rank_agreement.h"
 
 namespace amaxis {
@@ -61,6 +61,7 @@ struct StepHooks::Impl {
   std::optional<ScalingGroup> group;
   std::vector<RankGroup> amax_groups;
   std::optional<HealthMonitor> health;
+  HealthReplay health_replay{health};
 };
 
 StepHooks::StepHooks(Context& ctx, const std::vector<Layer*>& layers,
@@ -95,6 +96,7 @@ StepCheck StepHooks::before_step(Context& ctx, std::initializer_list<TensorView>
 }
 
 void StepHooks::after_step(Context& ctx) {
+  impl_->health_replay.check_step(ctx);
   if (!impl_->group_is_current(ctx)) impl_->make_group(ctx, "after_step");
   const Tensor observations =
       impl_->amax_groups.empty() ? Tensor() : pending_observations(ctx, *impl_->group);
@@ -105,12 +107,13 @@ void StepHooks::after_step(Context& ctx) {
   for (Linear* linear : impl_->linears) {
     linear->refresh_weight(ctx);
   }
-  if (impl_->health) impl_->health->end_step(ctx);
+  impl_->health_replay.end_step(ctx);
 }
 
 void StepHooks::measure_health(Context& ctx, std::int64_t every) {
   if (every < 0) Check(ctx, "measure_health").refuse("every", "0 or more", std::to_string(every));
   if (!impl_->group_is_current(ctx)) impl_->make_group(ctx, "measure_health");
+  refuse_capture(ctx, "measure_health", "it waits for the device");
   impl_->health.reset();
   if (every > 0) impl_->health.emplace(ctx, impl_->linears, every);
 }

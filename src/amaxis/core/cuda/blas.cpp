@@ -10,6 +10,7 @@
 #include <map>
 #include <optional>
 
+#include "amaxis/core/cuda/capture.h"
 #include "amaxis/core/cuda/device.h"
 #include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/fail.h"
@@ -171,9 +172,16 @@ struct Blas::State {
 Blas::Blas() = default;
 Blas::~Blas() = default;
 
+void Blas::open(Context& ctx) {
+  if (state_) return;
+  const DeviceGuard guard(ctx.device().index());
+  const RelaxedCapture relaxed;
+  state_ = std::make_unique<State>();
+}
+
 bool Blas::try_gemm(Context& ctx, const Gemm& gemm) {
   const DeviceGuard guard(ctx.device().index());
-  if (!state_) state_ = std::make_unique<State>();
+  open(ctx);
   Descriptors descriptors(gemm);
   const Plan& plan = state_->plan_for(gemm, descriptors);
   if (!plan) return false;

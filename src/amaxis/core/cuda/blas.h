@@ -47,6 +47,9 @@ class Blas {
   Blas();
   ~Blas();
 
+  // Makes the handle, which the first product does otherwise. That is best done outside a capture.
+  void open(Context& ctx);
+
   // Queues the product. If the library has no algorithm for it, queues nothing and returns false.
   [[nodiscard]] bool try_gemm(Context& ctx, const Gemm& gemm);
 

@@ -2,8 +2,10 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "amaxis/core/cuda/blas.h"
+#include "amaxis/core/cuda/capture.h"
 #include "amaxis/core/cuda/device.h"
 #include "amaxis/core/cuda/launch.h"
 #include "amaxis/core/cuda/pinned_buffer.h"
@@ -34,14 +36,15 @@ struct Free {
   void operator()(void* data) const { cudaFree(data); }
 };
 
-class CudaRuntime final : public Runtime {
+class CudaRuntime final : public GraphRuntime {
  public:
   CudaRuntime(int index, const ContextOptions& options)
       : capability(capability_of(index)),
         multiprocessors(attribute_of(index, cudaDevAttrMultiProcessorCount)),
         shared_bytes(attribute_of(index, cudaDevAttrMaxSharedMemoryPerBlockOptin)),
         hopper_kernels(options.cuda_kernels == CudaKernels::hopper),
-        index_(index) {
+        index_(index),
+        has_allocator_(options.allocator != nullptr) {
     // Left current, unlike in later calls. Switching back to a default that the program never
     // chose would take memory on GPU 0 in every process of a multi-GPU job.
     check_status(cudaSetDevice(index), "cudaSetDevice");
@@ -60,6 +63,7 @@ class CudaRuntime final : public Runtime {
 
   void* allocate(std::int64_t bytes) override {
     const DeviceGuard guard(index_);
+    const RelaxedCapture relaxed;
     void* data = nullptr;
     const cudaError_t status = cudaMalloc(&data, bytes);
     if (status == cudaErrorMemoryAllocation) {
@@ -70,8 +74,14 @@ class CudaRuntime final : public Runtime {
     return data;
   }
 
-  // cudaFree waits for the device, and finds it from the address.
-  void deallocate(void* data) noexcept override { cudaFree(data); }
+  // cudaFree finds the device from the address, and waits for it, which would end a capture.
+  void deallocate(void* data) noexcept override {
+    if (is_capturing()) {
+      unfreed_.emplace_back(data);
+    } else {
+      cudaFree(data);
+    }
+  }
 
   void note_lent(void* block, std::int64_t bytes) noexcept override {
     hw::note_usable_bytes(block, bytes);
@@ -100,8 +110,21 @@ class CudaRuntime final : public Runtime {
   }
 
   void synchronize() override {
+    if (is_capturing()) fail_in_capture("Context::synchronize", "it waits for the device");
     const DeviceGuard guard(index_);
     check_status(cudaStreamSynchronize(stream_), "synchronize");
+    unfreed_.clear();
+  }
+
+  bool is_capturing() const override { return is_captured(stream_); }
+
+  std::unique_ptr<Executable> capture(Context& ctx, const std::function<void()>& work) override {
+    blas.open(ctx);
+    return capture_graph(ctx, work, own_capture_);
+  }
+
+  GraphToken captured_graph() override {
+    return has_allocator_ || own_capture_ ? own_capture_ : loop_captures_.token(stream_);
   }
 
   void* stream() const override { return stream_; }
@@ -122,6 +145,10 @@ class CudaRuntime final : public Runtime {
 
  private:
   int index_;
+  bool has_allocator_;
+  GraphToken own_capture_;
+  LoopCaptures loop_captures_;
+  std::vector<std::unique_ptr<void, Free>> unfreed_;
   cudaStream_t stream_ = nullptr;
   std::unique_ptr<CUstream_st, DestroyStream> own_stream_;
 };

@@ -55,7 +55,9 @@ class Check {
   };
 
   Check(const Context& ctx, std::string_view call, std::string_view layer = {})
-      : device_(ctx.device()), call_(call), layer_(layer) {}
+      : ctx_(&ctx), device_(ctx.device()), call_(call), layer_(layer) {}
+
+  const Context& context() const { return *ctx_; }
 
   /// Present, and on the context's device.
   Argument input(std::string_view name, const TensorView& view) const;
@@ -79,6 +81,7 @@ class Check {
   [[noreturn]] void refuse(std::string_view reason) const;
 
  private:
+  const Context* ctx_;
   Device device_;
   std::string_view call_;
   std::string_view layer_;

@@ -6,6 +6,8 @@
 #include <array>
 #include <cmath>
 
+#include "amaxis/core/internal/plan_watch.h"
+
 namespace amaxis {
 namespace {
 
@@ -90,6 +92,7 @@ Sequences check_plan(const Check& check, std::string_view name, const SequencePl
   if (plan.longest() > kMaxSequenceRows) {
     check.refuse(name, "sequences of at most 2^30 tokens", fmt::format("{}", plan.longest()));
   }
+  PlanWatch::note_use(check.context(), plan);
   return {plan.device_offsets().data<std::int64_t>(), plan.capacity(), tokens, plan.longest()};
 }
 

@@ -26,8 +26,11 @@ double mebibytes(std::int64_t bytes) {
 Pool::Pool(Runtime& runtime, Device device, std::shared_ptr<Allocator> user_allocator)
     : runtime_(runtime), device_(device), user_allocator_(std::move(user_allocator)) {}
 
+// No tensor is left, but a graph of the loop's own may still have blocks.
 Pool::~Pool() {
-  release_cached();
+  for (const auto& [data, origin] : origins_) {
+    runtime_.deallocate(data);
+  }
 }
 
 void* Pool::allocate(std::int64_t bytes) {

@@ -13,6 +13,7 @@ class HealthProbe {
   /// `table` is u8 [layers, 3 roles, sizeof(CastLoss)]. Measuring stops when it is destroyed.
   void start(const std::shared_ptr<const Tensor>& table, std::int64_t layer);
   void stop() { table_.reset(); }
+  bool is_started() const { return !table_.expired(); }
 
   /// Does nothing unless started. The weight is the same all through a step, so it counts once.
   void measure(Context& ctx, Role role, CastLossJob job);

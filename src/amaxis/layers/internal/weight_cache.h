@@ -25,6 +25,8 @@ class WeightCache {
   const Observation* observation() const { return observation_.data<Observation>(); }
 
  private:
+  friend class LinearReplay;
+
   Matrix master_;
   CastBuffers cast_;
   Tensor observation_;

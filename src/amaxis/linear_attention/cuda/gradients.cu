@@ -239,6 +239,7 @@ template <class T, int Keys>
 __global__ void __launch_bounds__(kChunkThreads, 1)
     gradients_kernel(delta::BackwardJob job, const Prepared<T, Keys>* all_prepared,
                      DeltaWorkspace workspace) {
+  if (delta::is_spare_chunk(job.in, blockIdx.x)) return;
   const Chunk chunk = delta::find_chunk(job.in, blockIdx.x);
   if (job.in.ill_conditioned[chunk.stream(job.in)] != 0) return;
   auto& shared = shared_as<Shared<T, Keys>>();

@@ -103,6 +103,7 @@ __device__ __forceinline__ float invert_column(const Weights<Keys>& lower, Squar
 template <class T, int Keys>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     prepare_kernel(delta::Operands in, Prepared<T, Keys>* all_prepared, float* all_key_pairs) {
+  if (delta::is_spare_chunk(in, blockIdx.x)) return;
   const Chunk chunk = delta::find_chunk(in, blockIdx.x);
   auto& shared = shared_as<Shared<T, Keys>>();
   Prepared<T, Keys>& prepared = all_prepared[blockIdx.x];

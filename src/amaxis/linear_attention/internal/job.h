@@ -16,7 +16,7 @@ constexpr int kMaxWidth = 256;
 struct Operands {
   Sequences sequences;
   const std::int64_t* first_chunks = nullptr;  // [sequences + 1] on the device, if they are packed
-  std::int64_t tiles = 0;                      // all sequences' chunks
+  std::int64_t tiles = 0;  // all sequences' chunks; in a graph, the most there can be
   int heads = 1;
   Divider group;  // value heads for each key head
   Heads q;
@@ -86,7 +86,13 @@ class Stream {
   int length_;
 };
 
-/// `index` is below `Operands::chunks()`, and is `tile * heads + head`.
+/// Whether the plan now has no chunk at this index of `find_chunk`. Only a graph launches such
+/// blocks.
+AMAXIS_PORTABLE bool is_spare_chunk(const Operands& in, std::int64_t index) {
+  return in.first_chunks != nullptr && index >= in.first_chunks[in.sequences.count] * in.heads;
+}
+
+/// `index` is below `Operands::chunks()`, is not spare, and is `tile * heads + head`.
 AMAXIS_PORTABLE Chunk find_chunk(const Operands& in, std::int64_t index) {
   const std::int64_t tile = index / in.heads;
   const auto ends_after = [&](std::int64_t sequence) {

@@ -19,6 +19,9 @@ class HealthMonitor {
   /// for the stream.
   void restart(Context& ctx);
   void end_step(Context& ctx);
+  bool measures_any_of_next(std::int64_t steps) const {
+    return steps_done_ % every_ >= every_ - steps;
+  }
 
   /// The oldest report that is unread.
   std::optional<HealthReport> take(bool wait);

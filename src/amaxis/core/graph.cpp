@@ -1,0 +1,85 @@
+#include "amaxis/core/graph.h"
+
+#include <utility>
+
+#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/graph_runtime.h"
+
+namespace amaxis {
+namespace {
+
+// While it lives, what calls do to the host's books goes to a recording instead.
+class RecordingScope {
+ public:
+  RecordingScope(Context::Impl& context, GraphRuntime& runtime, Recording& recording,
+                 std::vector<std::string>& kernels)
+      : context_(context),
+        runtime_(runtime),
+        launches_(context.kernel_launches),
+        observer_(std::exchange(context.kernel_observer, [&kernels](std::string_view name) {
+          kernels.emplace_back(name);
+        })) {
+    runtime.recording = &recording;
+  }
+  RecordingScope(const RecordingScope&) = delete;
+  RecordingScope& operator=(const RecordingScope&) = delete;
+
+  ~RecordingScope() {
+    std::exchange(runtime_.recording, nullptr)->end_capture();
+    context_.kernel_observer = std::move(observer_);
+    context_.kernel_launches = launches_;
+  }
+
+ private:
+  Context::Impl& context_;
+  GraphRuntime& runtime_;
+  std::int64_t launches_;
+  std::function<void(std::string_view)> observer_;
+};
+
+}  // namespace
+
+struct Graph::Impl {
+  std::shared_ptr<Context::Impl> owner;
+  std::function<void()> work;  // kept on a GPU too, for what it owns
+  Recording recording;
+  std::vector<std::string> kernels;
+  std::unique_ptr<Executable> executable;  // null on the CPU
+};
+
+Graph::Graph(Context& ctx, std::function<void()> work) : impl_(std::make_unique<Impl>()) {
+  if (!work) fail("Graph: work: expected a function, got an empty one");
+  impl_->owner = ctx.impl();
+  impl_->work = std::move(work);
+  GraphRuntime* const runtime = graph_runtime(ctx);
+  if (runtime == nullptr) return;
+  refuse_capture(ctx, "Graph", "captures do not nest");
+  const RecordingScope scope(*impl_->owner, *runtime, impl_->recording, impl_->kernels);
+  impl_->executable = runtime->capture(ctx, impl_->work);
+}
+
+Graph::Graph(Graph&&) noexcept = default;
+Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::~Graph() = default;
+
+bool Graph::can_replay() const {
+  return impl_ && impl_->recording.can_replay();
+}
+
+void Graph::replay(Context& ctx) {
+  if (!impl_) fail("Graph::replay: expected a graph, got one that was moved from");
+  if (ctx.impl() != impl_->owner) {
+    fail("Graph::replay: ctx: expected the context that captured the graph, got another");
+  }
+  if (!impl_->executable) return impl_->work();
+  refuse_capture(ctx, "Graph::replay", "call the graph's function instead");
+  impl_->recording.before_replay(ctx);
+  for (const std::string& name : impl_->kernels) {
+    note_kernel(ctx, name);
+  }
+  impl_->executable->launch();
+  impl_->recording.after_replay(ctx);
+}
+
+}  // namespace amaxis

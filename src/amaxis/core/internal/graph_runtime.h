@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "amaxis/core/internal/context_impl.h"
+#include "amaxis/core/internal/graph_memory.h"
+#include "amaxis/core/internal/plan_watch.h"
+#include "amaxis/core/internal/recording.h"
+
+namespace amaxis {
+
+/// A captured graph, ready for its runtime's stream.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  virtual void launch() = 0;
+};
+
+/// The runtime of a device whose stream can be captured.
+class GraphRuntime : public Runtime {
+ public:
+  virtual bool is_capturing() const = 0;
+  /// Ends the capture even if `work` throws.
+  virtual std::unique_ptr<Executable> capture(Context& ctx, const std::function<void()>& work) = 0;
+  /// What lives as long as the graph that is being captured. Null if there is none, or if its
+  /// memory is the concern of the loop's own allocator.
+  virtual GraphToken captured_graph() = 0;
+
+  GraphMemory memory;
+  PlanWatch plans;
+  Recording* recording = nullptr;
+};
+
+/// Null on the CPU.
+inline GraphRuntime* graph_runtime(const Context::Impl& context, Device device) {
+  return device.is_cuda() ? static_cast<GraphRuntime*>(context.runtime.get()) : nullptr;
+}
+
+inline GraphRuntime* graph_runtime(const Context& ctx) {
+  return graph_runtime(*ctx.impl(), ctx.device());
+}
+
+[[noreturn]] void fail_in_capture(std::string_view call, std::string_view reason);
+
+}  // namespace amaxis

@@ -1,0 +1,95 @@
+#include "amaxis/layers/internal/linear_replay.h"
+
+#include <utility>
+
+#include "amaxis/core/internal/graph_runtime.h"
+
+namespace amaxis {
+
+class LinearReplay::Part final : public Recording::Part {
+ public:
+  // A step that is measured is not replayed, so the graph holds no measurement.
+  explicit Part(const Books& books)
+      : books_(books),
+        probe_(std::exchange(books.products.health, {})),
+        first_version_(books.version),
+        starts_fresh_(cache().fresh_),
+        addresses_(addresses()) {}
+
+  void note_measurable() { measurable_ = true; }
+
+  void end_capture() noexcept override {
+    books_.products.health = std::move(probe_);
+    weight_changes_ = std::exchange(books_.version, first_version_) - first_version_;
+    ends_fresh_ = std::exchange(cache().fresh_, starts_fresh_ && addresses() == addresses_);
+    addresses_ = addresses();
+    observes_ = books_.products.observes;
+  }
+
+  const char* obstacle() const override {
+    const Addresses now = addresses();
+    if (now.weight != addresses_.weight || now.bias != addresses_.bias ||
+        now.state != addresses_.state) {
+      return "rebind has moved its weights since the capture";
+    }
+    if (now.cast != addresses_.cast) return "it has had another type of input since the capture";
+    if (!measurable_) return nullptr;
+    if (books_.products.observes != observes_) return "freeze_scaling is not as at the capture";
+    return books_.products.health.is_started() ? "this step's health is to be measured" : nullptr;
+  }
+
+  // A graph that found the weight cast does not cast it, but a load may have come between.
+  void before_replay(Context& ctx) override {
+    if (starts_fresh_ && !cache().fresh_) cache().refresh(ctx, books_.products.state);
+  }
+
+  void after_replay(Context& /*ctx*/) override {
+    books_.version += weight_changes_;
+    cache().fresh_ = ends_fresh_;
+  }
+
+ private:
+  // Those that the captured launches hold.
+  struct Addresses {
+    const void* weight;
+    const void* bias;
+    const void* state;
+    const void* cast;
+
+    bool operator==(const Addresses&) const = default;
+  };
+
+  WeightCache& cache() const { return books_.products.weight_cache; }
+  Addresses addresses() const {
+    return {cache().master().data, books_.bias.data, books_.products.state.record(),
+            cache().cast_.values.data()};
+  }
+
+  Books books_;
+  HealthProbe probe_;
+  std::int64_t first_version_;
+  bool starts_fresh_;
+  Addresses addresses_;
+  std::int64_t weight_changes_ = 0;
+  bool ends_fresh_ = false;
+  bool observes_ = true;
+  bool measurable_ = false;
+};
+
+LinearReplay::LinearReplay(const Context& ctx, const Books& books)
+    : books_(books), context_(ctx.impl()), device_(ctx.device()) {}
+
+void LinearReplay::note_call(const Context& ctx, bool measurable) const {
+  context_ = ctx.impl();
+  device_ = ctx.device();
+  if (Part* const part = note_part(); part != nullptr && measurable) part->note_measurable();
+}
+
+LinearReplay::Part* LinearReplay::note_part() const {
+  const std::shared_ptr<Context::Impl> context = context_.lock();
+  const GraphRuntime* const gpu = context ? graph_runtime(*context, device_) : nullptr;
+  if (gpu == nullptr || gpu->recording == nullptr) return nullptr;
+  return &gpu->recording->part<Part>(lifeline_, "layer '" + std::string(books_.name) + "'", books_);
+}
+
+}  // namespace amaxis
