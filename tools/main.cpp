@@ -30,6 +30,7 @@ void add_train_flags(CLI::App& command, TrainFlags& flags) {
   add_number(command, "--batch", flags.batch, "Sequences a step");
   add_number(command, "--length", flags.length, "Bytes a sequence");
   add_number(command, "--accumulate", flags.accumulate, "Microbatches that a step is split into");
+  command.add_flag("--graph", flags.graph, "On a GPU, replay the step as a CUDA graph");
   add_number(command, "--steps", flags.steps, "Length of the schedule");
   command.add_option("--lr", flags.learning_rate, "Peak learning rate")->capture_default_str();
   add_number(command, "--seed", flags.seed, "Seeds the weights and the batches", 0, INT64_MAX);

@@ -33,6 +33,21 @@ class Emulated(CommandTest):
             for cpu, gpu in pairs:
                 self.assertAlmostEqual(gpu / cpu, 1, delta=2**-9, msg=f"{name} as {capability}")
 
+    def test_a_graph_gives_the_same_log_and_checkpoint_across_a_resume(self) -> None:
+        def run(name: str, *flags: object) -> None:
+            files = ("--log", name, "--checkpoint", f"{name}.ckpt")
+            model = ("--blocks", "kda,attention", "--batch", 2, "--accumulate", 2)
+            shared = (*SHORT, *ON_GPU, *model, "--health-every", 3)
+            self.train(*shared, *files, *flags, program="amaxis-emulated")
+
+        run("plain")
+        run("graph", "--graph", "--stop-after", 3)
+        run("graph", "--graph", "--resume", "graph.ckpt")
+        files = self.files()
+        self.assertEqual(self.losses("graph"), self.losses("plain"))
+        self.assertEqual(files["graph"].count(b"amax"), files["plain"].count(b"amax"))
+        self.assertEqual(files["graph.ckpt"], files["plain.ckpt"])
+
     def test_a_run_resumes_identically_in_another_warp_order_and_on_the_cpu(self) -> None:
         def on_gpu(order: str, *flags: object) -> None:
             self.train(

@@ -108,3 +108,12 @@ class Ranks(CommandTest):
         self.train_on(2, *flags, "--log", "gpu", "--device", "cuda", program="amaxis-emulated")
         for step, loss in self.losses("cpu").items():
             self.assertAlmostEqual(self.losses("gpu")[step] / loss, 1, delta=2**-9)
+
+    @unittest.skipUnless(os.environ.get("AMAXIS_EMULATED_NCCL"), "no emulator or no NCCL")
+    def test_gpu_ranks_replay_their_collectives_in_a_graph(self) -> None:
+        flags = ("--steps", 4, "--blocks", "attention", "--health-every", 3, "--device", "cuda")
+        for name, more in (("plain", ()), ("graph", ("--graph",))):
+            files = ("--log", name, "--checkpoint", f"{name}.ckpt")
+            self.train_on(2, *flags, *files, *more, program="amaxis-emulated")
+        self.assertEqual(self.losses("graph"), self.losses("plain"))
+        self.assertEqual(self.files()["graph.ckpt"], self.files()["plain.ckpt"])

@@ -5,8 +5,9 @@
 namespace amaxis::tools {
 namespace {
 
-void time_train_step(Bench& bench, const Recipe& recipe) {
+void time_train_step(Bench& bench, const Recipe& recipe, bool graph = false) {
   TrainFlags flags;
+  flags.graph = graph;
   flags.model = {.blocks = std::vector<std::string>(bench.size("blocks"), "attention"),
                  .width = bench.size("width"),
                  .heads = bench.size("heads")};
@@ -15,6 +16,7 @@ void time_train_step(Bench& bench, const Recipe& recipe) {
   flags.steps = 1'000'000;
   const Corpus corpus("", flags.length);
   Trainer trainer(bench.ctx(), flags, recipe, corpus);
+  if (graph) trainer.step();  // plain; the capture then falls in the warm-up
   bench.measure({.flops = 6 * trainer.parameters().count() * flags.batch * flags.length},
                 [&] { trainer.step(); });
 }
@@ -30,6 +32,9 @@ std::vector<Benchmark> train_benchmarks() {
   constexpr bool kGpuOnly = true;
   return {
       {"train_step", [](Bench& bench) { time_train_step(bench, default_recipe()); }, model},
+      {"train_step_graph",
+       [](Bench& bench) { time_train_step(bench, default_recipe(), /*graph=*/true); }, model,
+       kGpuOnly},
       {"train_step_bf16",
        [](Bench& bench) { time_train_step(bench, LayerRecipe{.scaling = Scaling::none}); }, model,
        kGpuOnly},

@@ -70,6 +70,8 @@ void write_checkpoint(Trainer& trainer, const TrainFlags& flags, const Corpus& c
 std::string describe_run(Trainer& trainer, const TrainFlags& flags, const Corpus& corpus) {
   std::string text =
       fmt::format("{} {} {}", trainer.steps_queued(), flags.stop_after, corpus.fingerprint());
+  // All ranks must replay the same steps.
+  if (flags.graph) text += fmt::format(" graph {}", flags.health_every);
   for (const Setting& setting : settings_of(trainer, flags, corpus)) {
     text += "\n" + setting.value;
   }

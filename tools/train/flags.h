@@ -23,6 +23,7 @@ struct TrainFlags {
   std::int64_t batch = 8;
   std::int64_t length = 256;
   std::int64_t accumulate = 1;
+  bool graph = false;
   std::int64_t steps = 300;
   double learning_rate = 1e-3;
   std::int64_t seed = 0;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "amaxis/core/copy.h"
 #include "amaxis/core/error.h"
 #include "amaxis/layers/cross_entropy.h"
 #include "train/schedule.h"
@@ -25,7 +26,10 @@ double estimated_bytes(const TrainFlags& flags, const Ranks& ranks, bool on_host
       blocks - static_cast<double>(std::ranges::count(flags.model.blocks, "attention"));
   const double delta_bytes = delta_blocks * (24 + width / flags.model.heads / 16);
   const double bytes_per_token = (blocks * 36 + delta_bytes + 48) * width + 8 * kByteVocabulary;
-  return weights * bytes_per_weight + step_tokens * (32 + bytes_per_token / flags.accumulate);
+  // A plain step cannot use the memory of a graph.
+  const double copies = !on_host && flags.graph && flags.health_every > 0 ? 2 : 1;
+  return weights * bytes_per_weight +
+         step_tokens * (32 + copies * bytes_per_token / flags.accumulate);
 }
 
 constexpr const char* kPositionKey = "train.position";  // i64 [2]: steps, sequences drawn
@@ -77,13 +81,17 @@ Trainer::Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, co
       optimizer_(ctx, parameters_.list(), {.beta1 = 0.9f, .beta2 = 0.95f, .weight_decay = 0.1f}),
       plan_(SequencePlan::uniform(ctx, flags.batch / ranks.count / flags.accumulate, flags.length)),
       batch_(ctx, DType::i32, {2, flags.batch / ranks.count, flags.length}),
+      rate_(ctx, DType::f32, {1}),
       loss_(ctx, DType::f32, {1}),
+      check_(ctx, DType::f32, {3}),
       summed_over_ranks_(optimizer_.gradients().begin(), optimizer_.gradients().end()) {
   summed_over_ranks_.push_back(loss_);
+  optimizer_.set_learning_rate(rate_);
   hooks_.measure_health(ctx, flags.health_every);
   const int steps_in_flight = ctx.device().is_cuda() ? 3 : 1;
   for (int i = 0; i < steps_in_flight; ++i) {
     slots_.push_back({.batch = Transfer(ctx, DType::i32, batch_.shape()),
+                      .rate = Transfer(ctx, DType::f32, {1}),
                       .loss = Transfer(ctx, DType::f32, {1}),
                       .check = Transfer(ctx, DType::f32, {3})});
   }
@@ -104,12 +112,7 @@ void Trainer::accumulate_gradients() {
   }
 }
 
-std::optional<StepResult> Trainer::step() {
-  Slot& slot = slot_of(++steps_);
-  corpus_.sample(flags_.seed, sequences_drawn_ + ranks_.rank * batch_.size(1), slot.batch.host());
-  sequences_drawn_ += flags_.batch;
-  slot.batch.upload(ctx_, batch_);
-
+void Trainer::compute() {
   accumulate_gradients();
   ranks_.group.all_reduce(ctx_, summed_over_ranks_, Reduction::sum);
   const std::span<const TensorView> gradients = optimizer_.gradients();
@@ -118,12 +121,29 @@ std::optional<StepResult> Trainer::step() {
       {.clip = 1.0f,
        .group = ranks_.group,
        .counted_elsewhere = gradients.first(ranks_.leads() ? 0 : gradients.size())});
-  optimizer_.set_learning_rate(learning_rate_at(steps_, flags_.steps, flags_.learning_rate));
   optimizer_.step(ctx_, check);
   hooks_.after_step(ctx_);
+  copy(ctx_, check.device_values(), check_);
+}
 
+// The first step is plain: it casts the weights, and lets cuBLASLt and NCCL set themselves up.
+// So are the steps whose health is measured.
+void Trainer::compute_or_replay() {
+  if (flags_.graph && warmed_up_ && !graph_) graph_.emplace(ctx_, [this] { compute(); });
+  graph_ && graph_->can_replay() ? graph_->replay(ctx_) : compute();
+  warmed_up_ = true;
+}
+
+std::optional<StepResult> Trainer::step() {
+  Slot& slot = slot_of(++steps_);
+  corpus_.sample(flags_.seed, sequences_drawn_ + ranks_.rank * batch_.size(1), slot.batch.host());
+  sequences_drawn_ += flags_.batch;
+  *slot.rate.host().data<float>() = learning_rate_at(steps_, flags_.steps, flags_.learning_rate);
+  slot.batch.upload(ctx_, batch_);
+  slot.rate.upload(ctx_, rate_);
+  compute_or_replay();
   slot.loss.download(ctx_, loss_);
-  slot.check.download(ctx_, check.device_values());
+  slot.check.download(ctx_, check_);
   return steps_ - steps_read_ == std::ssize(slots_) ? next_result() : std::nullopt;
 }
 

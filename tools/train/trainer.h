@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "amaxis/core/graph.h"
 #include "amaxis/optim_hooks/step_hooks.h"
 #include "train/corpus.h"
 #include "train/model/model.h"
@@ -28,6 +29,8 @@ class Trainer {
   /// Borrows the context, the flags and the corpus. Each rank takes its share of every batch.
   Trainer(Context& ctx, const TrainFlags& flags, const Recipe& recipe, const Corpus& corpus,
           const Ranks& ranks = {});
+  Trainer(const Trainer&) = delete;  // its graph points to it
+  Trainer& operator=(const Trainer&) = delete;
 
   /// Queues one optimizer step, and returns the oldest unread result if it is due. On a GPU results
   /// trail by two steps, so that reading them never leaves the device idle.
@@ -48,12 +51,16 @@ class Trainer {
   // A step's traffic with the host.
   struct Slot {
     Transfer batch;  // i32 [2, this rank's sequences, length]
+    Transfer rate;
     Transfer loss;
     Transfer check;
   };
 
   Slot& slot_of(std::int64_t step) { return slots_[step % std::ssize(slots_)]; }
   void accumulate_gradients();
+  /// All of a step that happens on the device: from `batch_` and `rate_` to `loss_` and `check_`.
+  void compute();
+  void compute_or_replay();
 
   Context& ctx_;
   const TrainFlags& flags_;
@@ -65,9 +72,13 @@ class Trainer {
   AdamW optimizer_;
   SequencePlan plan_;  // of one microbatch
   Tensor batch_;
+  Tensor rate_;
   Tensor loss_;
+  Tensor check_;
   std::vector<TensorView> summed_over_ranks_;  // the gradients and the loss
   std::vector<Slot> slots_;
+  std::optional<Graph> graph_;
+  bool warmed_up_ = false;
   std::int64_t steps_ = 0;
   std::int64_t steps_read_ = 0;
   std::int64_t sequences_drawn_ = 0;

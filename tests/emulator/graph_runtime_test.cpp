@@ -1,0 +1,87 @@
+// Graphs as the CUDA runtime sees them: the trainer's, and those that a loop captures itself.
+#include "emulator_fixture.h"
+#include "optim_hooks/linear_loop.h"
+#include "support/small_trainer.h"
+#include "support/values.h"
+
+namespace amaxis::emulator {
+namespace {
+
+class EmulatedGraph : public EmulatorTest {
+ protected:
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(ctx_.stream()); }
+
+  cudaGraphExec_t capture(const std::function<void()>& work) {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    EXPECT_EQ(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeGlobal), cudaSuccess);
+    work();
+    EXPECT_EQ(cudaStreamEndCapture(stream(), &graph), cudaSuccess);
+    EXPECT_EQ(cudaGraphInstantiate(&executable, graph, 0), cudaSuccess);
+    cudaGraphDestroy(graph);
+    return executable;
+  }
+
+  Context ctx_{Device::cuda()};
+};
+
+TEST_F(EmulatedGraph, ATrainersStepIsOneLaunchOfThePlainStepsKernels) {
+  test::SmallTrainer small(ctx_, Scaling::delayed);
+  small.run(1);
+  const Counters start = counters();
+  const ContextStats start_stats = ctx_.stats();
+  small.run(1);
+  const std::int64_t kernels = counters().launches - start.launches;
+  const std::int64_t counted = ctx_.stats().kernel_launches - start_stats.kernel_launches;
+
+  small.flags.graph = true;
+  small.run(1);
+  const Counters before = counters();
+  small.run(1);
+  EXPECT_EQ(counters().graph_launches, start.graph_launches + 2);
+  EXPECT_EQ(counters().launches, start.launches + 3 * kernels);
+  EXPECT_EQ(ctx_.stats().kernel_launches, start_stats.kernel_launches + 3 * counted);
+  EXPECT_EQ(counters().allocations, before.allocations);
+  EXPECT_EQ(counters().host_synchronizations, start.host_synchronizations);
+}
+
+TEST_F(EmulatedGraph, ALoopsOwnCaptureReplaysAndKeepsItsMemory) {
+  test::LinearLoop plain(ctx_, Scaling::delayed);
+  test::LinearLoop loop(ctx_, Scaling::delayed);
+  plain.step();
+  loop.step();
+  ctx_.release_cached_memory();
+  const std::int64_t in_use = ctx_.stats().bytes_in_use;
+  cudaGraphExec_t executable = capture([&] { loop.step(); });
+  for (int step = 1; step < 4; ++step) {
+    plain.feed(step, 2);
+    loop.feed(step, 2);
+    plain.step();
+    ctx_.release_cached_memory();
+    ASSERT_EQ(cudaGraphLaunch(executable, stream()), cudaSuccess);
+    EXPECT_EQ(loop.evaluate(), plain.evaluate());
+  }
+  EXPECT_EQ(loop.state(), plain.state());
+  EXPECT_GT(ctx_.stats().bytes_in_use, in_use);
+  cudaGraphExecDestroy(executable);
+  ctx_.release_cached_memory();
+  EXPECT_EQ(ctx_.stats().bytes_in_use, in_use);
+}
+
+TEST_F(EmulatedGraph, ALoopsOwnCaptureRefusesWaitsAndHealth) {
+  test::LinearLoop loop(ctx_, Scaling::delayed);
+  loop.hooks.measure_health(ctx_, 5);
+  cudaGraphExecDestroy(capture([&] {
+    EXPECT_REFUSED(ctx_.synchronize(), "waits for the device");
+    EXPECT_REFUSED(loop.hooks.after_step(ctx_), "measure_health", "amaxis::Graph");
+  }));
+}
+
+TEST_F(EmulatedGraph, ARawCallThatSpoilsTheCaptureLeavesTheContextUsable) {
+  EXPECT_REFUSED(Graph(ctx_, [] { cudaDeviceSynchronize(); }), "cannot be captured");
+  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+  EXPECT_EQ(to_floats(ctx_, Tensor::zeros(ctx_, DType::f32, {1})), std::vector{0.0f});
+}
+
+}  // namespace
+}  // namespace amaxis::emulator
