@@ -225,6 +225,7 @@ TEST_P(DenseFailures, RefusalsNameTheArgumentAndLaunchNothing) {
 }
 
 AMAXIS_ON_EVERY_DEVICE(DenseFailures);
+AMAXIS_ON_HOPPER_TOO(DenseFailures);
 
 }  // namespace
 }  // namespace amaxis::test

@@ -91,6 +91,7 @@ class PagedAttention : public DeviceTest {
   }
 };
 AMAXIS_ON_EVERY_DEVICE(PagedAttention);
+AMAXIS_ON_HOPPER_TOO(PagedAttention);
 
 TEST_P(PagedAttention, MixedBatchesMatchTheReference) {
   expect_both_passes(mixed_batch(1, 1), {2, 2, 5, 3}, f32);

@@ -1,11 +1,12 @@
 #include "emulator/matrix_units.h"
 
-#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "device.h"
 #include "emulator/thread.h"
+#include "halves.h"
+#include "scheduler.h"
 
 namespace amaxis::emulator {
 namespace {
@@ -27,16 +28,6 @@ void spread_matrices(void* const operands[kLanes], unsigned /*mask*/) {
           element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
     }
   }
-}
-
-template <bool Bf16>
-float widen(uint32_t word, int half) {
-  const uint32_t bits = (word >> (16 * half)) & 0xFFFF;
-  if (Bf16) return std::bit_cast<float>(bits << 16);
-  const uint32_t fields = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
-  const bool special = (bits & 0x7C00) == 0x7C00;
-  return special ? std::bit_cast<float>(fields | 0x7F800000)
-                 : std::bit_cast<float>(fields) * 0x1p112f;
 }
 
 template <bool Bf16>
@@ -84,7 +75,7 @@ struct CopyQueue {
 CopyQueue queues[kMaxBlockThreads];
 
 CopyQueue& own_queue() {
-  return queues[(threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+  return queues[thread_id()];
 }
 
 }  // namespace

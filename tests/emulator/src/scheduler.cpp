@@ -1,5 +1,7 @@
 // Runs a grid: one block at a time, one fiber per thread. A warp runs until all its lanes wait at a
-// block barrier or have finished, which is the most lopsided schedule that a GPU may choose.
+// barrier or have finished, which is the most lopsided schedule that a GPU may choose.
+#include "scheduler.h"
+
 #include <cstdint>
 
 #include "device.h"
@@ -56,6 +58,7 @@ struct Block {
   Warp warps[kMaxBlockThreads / kLanes];
   uint3 indices[kMaxBlockThreads] = {};
   Fiber fibers[kMaxBlockThreads];
+  const void* sleep_reasons[kMaxBlockThreads] = {};
   uint64_t start_token = 0;
   uint64_t end_token = 0;
   uint64_t shuffles = 0;
@@ -87,6 +90,9 @@ void wake_all() {
     if (!forget_copies(block.current)) {
       fault(cudaErrorLaunchFailure, "a thread ended with asynchronous copies in flight");
     }
+    if (!forget_group_products(block.current)) {
+      fault(cudaErrorLaunchFailure, "a thread ended with products in flight");
+    }
     release(&block.end_token);
     ++block.finished;
     sleep_until_woken();
@@ -116,6 +122,28 @@ bool open_barrier_if_full() {
   return true;
 }
 
+bool any_runnable() {
+  for (int i = 0; i < block.warp_count; ++i) {
+    if (block.warps[i].runnable != 0) return true;
+  }
+  return false;
+}
+
+// What is wrong with a block whose threads have all stopped, or null.
+const char* find_unfinished_work() {
+  const bool boxes_landed = forget_mbarriers();
+  const bool barriers_opened = forget_named_barriers();
+  if (block.finished == block.thread_count) {
+    if (!boxes_landed) return "a block ended with TMA copies in flight";
+    return barriers_opened ? nullptr : "a block ended with arrivals at a named barrier";
+  }
+  if (block.barrier.arrived > 0) return "deadlock: not every thread reached __syncthreads";
+  for (int thread = 0; thread < block.thread_count; ++thread) {
+    if (block.sleep_reasons[thread] != nullptr) return "deadlock at an mbarrier or a named barrier";
+  }
+  return "deadlock: not every lane in the mask reached a warp operation";
+}
+
 void run_block() {
   block.finished = 0;
   wake_all();
@@ -125,13 +153,12 @@ void run_block() {
       run_warp(static_cast<int>(warp));
       return true;
     });
-  } while (open_barrier_if_full());
+  } while (block.error == cudaSuccess && (any_runnable() || open_barrier_if_full()));
   acquire(&block.end_token);
-  if (block.error == cudaSuccess && block.finished < block.thread_count) {
+  const char* unfinished = find_unfinished_work();
+  if (block.error == cudaSuccess && unfinished != nullptr) {
     block.error = cudaErrorLaunchFailure;
-    block.fault_reason = block.barrier.arrived > 0
-                             ? "deadlock: not every thread reached __syncthreads"
-                             : "deadlock: not every lane in the mask reached a warp operation";
+    block.fault_reason = unfinished;
   }
 }
 
@@ -155,6 +182,8 @@ cudaError_t recover() {
   for (int thread = 0; thread < kMaxBlockThreads; ++thread) {
     block.fibers[thread].discard();
     forget_copies(thread);
+    forget_group_products(thread);
+    block.sleep_reasons[thread] = nullptr;
   }
   for (Warp& warp : block.warps) {
     warp = {};
@@ -184,6 +213,23 @@ void next_warp_round(void* const* /*operands*/, unsigned mask) {
 
 int lane_id() {
   return block.current % kLanes;
+}
+
+int thread_id() {
+  return block.current;
+}
+
+void sleep_on(const void* reason) {
+  block.sleep_reasons[block.current] = reason;
+  sleep_until_woken();
+}
+
+void wake(const void* reason) {
+  for (int thread = 0; thread < block.thread_count; ++thread) {
+    if (block.sleep_reasons[thread] != reason) continue;
+    block.sleep_reasons[thread] = nullptr;
+    block.warps[thread / kLanes].runnable |= 1u << (thread % kLanes);
+  }
 }
 
 void fault(cudaError_t error, const char* reason) {

@@ -7,6 +7,7 @@
 #include <new>
 
 #include "device.h"
+#include "emulator/hopper_units.h"
 #include "emulator/thread.h"
 #include "sanitizers.h"
 
@@ -46,6 +47,15 @@ void* saved_thread_locals(size_t bytes) {
 
 void* dynamic_shared_memory() {
   return dynamic_memory;
+}
+
+uint32_t shared_address_of(const void* shared) {
+  const uintptr_t address =
+      reinterpret_cast<uintptr_t>(shared) - reinterpret_cast<uintptr_t>(dynamic_memory);
+  if (address >= kLargestSharedBytes) {
+    fault(cudaErrorIllegalAddress, "an address is not in dynamic shared memory");
+  }
+  return static_cast<uint32_t>(address);
 }
 
 SharedMemory::SharedMemory(size_t dynamic_bytes) : dynamic_bytes_(dynamic_bytes) {

@@ -80,18 +80,13 @@ __device__ __forceinline__ void add_query_gradients(const flash::Operands& in, c
   }
 }
 
-// The tile holds the keys that are `seen`. The block's other keys get zeros.
 template <class Shape>
 __device__ __forceinline__ void emit_gradients(const flash::BackwardJob& job,
                                                KeyGradients<Shape>& block, Span seen) {
   const flash::Share own = flash::key_share(job.in.layout, blockIdx.x, Shape::kOwned);
-  const int skipped = seen.empty() ? 0 : seen.begin - own.span.begin;
+  const OwnKeys keys{own.segment, own.span, seen};
   const auto emit_gradient = [&](auto& sums, const Heads& to, float scale) {
-    emit_sums(sums, to, own.span.size(), [&](int row) {
-      const int key = own.span.begin + (skipped + row) % own.span.size();
-      return RowTarget{to.destination(own.segment.flat_key_place(key)),
-                       seen.contains(key) ? scale : 0.0f};
-    });
+    emit_sums(sums, to, keys.all.size(), [&](int row) { return keys.target(to, row, scale); });
   };
   emit_gradient(block.dk, job.gradients.k, final_scale<typename Shape::W>(job.in));
   emit_gradient(block.dk_pos, job.gradients.k_pos, 1.0f);

@@ -22,6 +22,16 @@ HeadClass classify(const flash::Operands& in) {
   return fits(256, 256) ? HeadClass::d256 : HeadClass::general;
 }
 
+bool hopper_takes_backward(const Context& ctx, HeadClass heads) {
+  return uses_hopper_kernels(ctx) && (heads == HeadClass::d64 || heads == HeadClass::d128);
+}
+
+// Decoding is bound by memory, and would fill few of a warpgroup's 64 rows.
+bool hopper_takes_forward(const Context& ctx, HeadClass heads, const flash::Layout& layout) {
+  if (!uses_hopper_kernels(ctx) || layout.longest_segment() <= kDecodeRows) return false;
+  return heads == HeadClass::d64 || heads == HeadClass::d128 || heads == HeadClass::d256;
+}
+
 }  // namespace
 
 // Enough blocks to fill the card a few times over, while each still has a run of keys to stream.
@@ -40,7 +50,7 @@ void attention_forward(Context& ctx, const flash::ForwardJob& job) {
   const HeadClass heads = classify(job.in);
   if (heads == HeadClass::general || !have_whole_groups({job.out}))
     return general_forward(ctx, job);
-  mma_forward(ctx, job, heads);
+  (hopper_takes_forward(ctx, heads, job.in.layout) ? hopper_forward : mma_forward)(ctx, job, heads);
 }
 
 void attention_backward(Context& ctx, const flash::BackwardJob& job) {
@@ -55,13 +65,15 @@ void attention_backward(Context& ctx, const flash::BackwardJob& job) {
       !have_whole_groups({job.dout, wanted.q, wanted.k, wanted.v, wanted.q_pos, wanted.k_pos})) {
     return general_backward(ctx, job, terms);
   }
+  const auto key_gradients =
+      hopper_takes_backward(ctx, heads) ? hopper_key_gradients : mma_key_gradients;
   if (wanted.of_keys() && wanted.of_queries() && !job.deterministic) {
     const Tensor dq_sums =
         Tensor::zeros(ctx, DType::f32, {rows, job.in.q.width + job.in.q_pos.width});
-    mma_key_gradients(ctx, job, heads, terms, dq_sums.data<float>());
+    key_gradients(ctx, job, heads, terms, dq_sums.data<float>());
     return cast_query_gradients(ctx, job, dq_sums.data<float>());
   }
-  if (wanted.of_keys()) mma_key_gradients(ctx, job, heads, terms, nullptr);
+  if (wanted.of_keys()) key_gradients(ctx, job, heads, terms, nullptr);
   if (wanted.of_queries()) mma_query_gradients(ctx, job, heads, terms);
 }
 

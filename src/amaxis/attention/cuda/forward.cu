@@ -1,7 +1,6 @@
 // A block owns a tile of rows and streams their keys through shared memory. Each warp keeps its
 // rows' scores, softmax and weighted sums in registers.
-#include "amaxis/attention/cuda/softmax.h"
-#include "amaxis/attention/cuda/tiles.h"
+#include "amaxis/attention/cuda/forward.h"
 
 namespace amaxis::cuda {
 namespace {
@@ -23,17 +22,13 @@ struct ForwardShape {
     QueryTiles<T, W, kRows> queries;
     KeyTiles<T, W, Keys> keys[Stages];
   };
-  struct Results {
-    StagedTile<kRows, W::kValue> sums;
-    flash::Softmax softmax[kRows];
-  };
+  using Results = ForwardResults<kRows, W::kValue>;
   struct Shared {
     union {
       Inputs inputs;
       Results results;
     };
-    Assignment work;
-    Span visible[kRows];  // rows past the end repeat the last
+    ForwardAssignment<kRows, Keys> work;
   };
 };
 
@@ -45,7 +40,7 @@ class ForwardWarp {
  public:
   __device__ __forceinline__ void attend(const typename Shape::Shared& shared, int stage, Span keys,
                                          float scale) {
-    const Span* visible = shared.visible + first_row();
+    const Span* visible = shared.work.visible + first_row();
     const Span first = visible[0];
     const Span last = visible[Shape::kWarpRows - 1];
     if (first_row() >= shared.work.rows.size() || (keys & Span{first.begin, last.end}).empty())
@@ -62,18 +57,16 @@ class ForwardWarp {
     }
     expose_overflow(scores);
     if (!whole) mask(scores, visible, keys);
-    softmax_.weigh(scores, scale, sums_);
+    softmax_.weigh(scores, scale, [&](int held, float factor) {
+      sums_.for_each_in_row(held, [&](float& sum, int) { sum *= factor; });
+    });
     multiply_add<Shape::kKeys>(sums_, Rounded<typename Shape::T, Scores>{scores},
                                columns_of(tiles.values()).from(first_column()));
   }
 
   __device__ __forceinline__ void stage(typename Shape::Results& results) {
-    sums_.store(results.sums, first_row(), first_column());
-    unrolled<Scores::kHeldRows>([&](int held) {
-      const flash::Softmax softmax = softmax_.finished(held);
-      const bool first_holder = first_column() == 0 && lane_index() % 4 == 0;
-      if (first_holder) results.softmax[first_row() + Scores::row(held)] = softmax;
-    });
+    results.stage(sums_, softmax_,
+                  {static_cast<unsigned>(first_row()), static_cast<unsigned>(first_column())});
   }
 
  private:
@@ -86,56 +79,27 @@ class ForwardWarp {
   WarpTile<Shape::kWarpRows, Shape::kWarpColumns> sums_;
 };
 
-template <class Results>
-__device__ __forceinline__ void deliver(const flash::ForwardJob& job, const Results& results,
-                                        const Segment& segment, Span rows, int split) {
-  emit_rows(results.sums, rows.size(), job.in.v.width, [&](int row) {
-    return RowTarget{job.sums_destination(segment, rows.begin + row, split),
-                     job.sums_factor(results.softmax[row])};
-  });
-  for (int row = threadIdx.x; row < rows.size(); row += blockDim.x) {
-    job.deliver_softmax(segment, rows.begin + row, split, results.softmax[row]);
-  }
-}
-
-// False if the block has nothing to do.
-template <class Shape>
-__device__ __forceinline__ bool assign(const flash::ForwardJob& job,
-                                       typename Shape::Shared& shared) {
-  const int splits = job.partials.splits;
-  const auto [segment, rows] = flash::row_share(job.in.layout, blockIdx.x / splits, Shape::kRows);
-  if (rows.empty()) return false;
-  for (int row = threadIdx.x; row < Shape::kRows; row += Shape::kThreads) {
-    shared.visible[row] = segment.visible_keys(min(rows.begin + row, rows.end - 1));
-  }
-  shared.work.publish(
-      segment, rows,
-      flash::split_of(segment.keys_seen_by_any(rows), blockIdx.x % splits, splits, Shape::kKeys));
-  return true;
-}
-
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1) forward_kernel(flash::ForwardJob job) {
   auto& shared = shared_as<typename Shape::Shared>();
-  if (!assign<Shape>(job, shared)) return;
+  if (!shared.work.assign(job, blockIdx.x / job.partials.splits)) return;
   const flash::Operands& in = job.in;
-  const Assignment& work = shared.work;
-  const auto keys = [&](int tile) { return work.keys.tile(tile, Shape::kKeys); };
+  const auto& work = shared.work;
 
   shared.inputs.queries.template start_loading<Shape::kThreads>(in, work.segment(in), work.rows,
                                                                 [](auto /*copy*/) {});
   const auto start = [&](int tile, int stage) {
     shared.inputs.keys[stage].template start_loading<Shape::kThreads>(in, work.segment(in),
-                                                                      keys(tile));
+                                                                      work.key_tile(tile));
   };
   ForwardWarp<Shape> warp;
-  pipeline<Shape::kStages>(work.keys.tiles(Shape::kKeys), start, [&](int tile, int stage) {
-    warp.attend(shared, stage, keys(tile), in.scale * flash::kLog2E);
+  pipeline<Shape::kStages>(work.key_tiles(), start, [&](int tile, int stage) {
+    warp.attend(shared, stage, work.key_tile(tile), in.scale * flash::kLog2E);
   });
 
   warp.stage(shared.results);
   __syncthreads();
-  deliver(job, shared.results, work.segment(in), work.rows, blockIdx.x % job.partials.splits);
+  shared.results.deliver(job, work, Shape::kThreads);
 }
 
 template <class Shape>

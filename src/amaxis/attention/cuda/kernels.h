@@ -27,6 +27,11 @@ void mma_query_gradients(Context& ctx, const flash::BackwardJob& job, HeadClass 
                          const RowTerms* terms);
 void cast_query_gradients(Context& ctx, const flash::BackwardJob& job, const float* dq_sums);
 
+// The same on TMA and wgmma: forward for d64, d128 and d256, and backward for d64 and d128.
+void hopper_forward(Context& ctx, const flash::ForwardJob& job, HeadClass heads);
+void hopper_key_gradients(Context& ctx, const flash::BackwardJob& job, HeadClass heads,
+                          const RowTerms* terms, float* dq_sums);
+
 // FP32 arithmetic, for any type, size and alignment.
 void general_forward(Context& ctx, const flash::ForwardJob& job);
 void general_backward(Context& ctx, const flash::BackwardJob& job, const RowTerms* terms);

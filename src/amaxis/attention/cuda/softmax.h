@@ -32,10 +32,10 @@ class RunningSoftmax {
     unrolled<HeldRows>([&](int held) { rows_[held] = {-INFINITY, 0.0f}; });
   }
 
-  // Turns masked scores into weights, and rescales the weighted `sums` of earlier keys to match.
-  // `scale` is positive, and includes log2(e).
-  template <class Scores, class Sums>
-  __device__ __forceinline__ void weigh(Scores& scores, float scale, Sums& sums) {
+  // Turns masked scores into weights. Calls rescale(held row, factor) for the weighted sums of
+  // earlier keys. `scale` is positive, and includes log2(e).
+  template <class Scores, class Rescale>
+  __device__ __forceinline__ void weigh(Scores& scores, float scale, Rescale rescale) {
     unrolled<HeldRows>([&](int held) {
       flash::Softmax& row = rows_[held];
       float largest = -INFINITY;
@@ -45,7 +45,7 @@ class RunningSoftmax {
       const float factor = hw::exp2(row.max - shift);
 
       row = {max, row.denominator * factor};
-      sums.for_each_in_row(held, [&](float& sum, int) { sum *= factor; });
+      rescale(held, factor);
       scores.for_each_in_row(held, [&](float& score, int) {
         score = hw::exp2(__fmaf_rn(score, scale, -shift));
         row.denominator += score;

@@ -41,6 +41,20 @@ struct Assignment {
   }
 };
 
+// A backward block's keys. Its tiles hold only those that are `seen`; the others get zeros.
+struct OwnKeys {
+  Segment segment;
+  Span all;
+  Span seen;
+
+  // Where a row of a tile's gradient goes, for any row below all.size().
+  __device__ __forceinline__ RowTarget target(const Heads& to, int row, float scale) const {
+    const int skipped = seen.empty() ? 0 : seen.begin - all.begin;
+    const int key = all.begin + (skipped + row) % all.size();
+    return {to.destination(segment.flat_key_place(key)), seen.contains(key) ? scale : 0.0f};
+  }
+};
+
 // Calls visit(copy) for each of this thread's rows of the tiles that hold `span`, which is not
 // empty. `copy(tile, tensor)` starts copying that row, or clears it if it lies past the span's end.
 template <int Rows, int Threads, class PlaceOf, class Visit>

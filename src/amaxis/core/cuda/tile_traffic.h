@@ -42,12 +42,13 @@ struct RowTarget {
   float factor;
 };
 
-// Writes the first `rows` rows, each of `width` elements, in 16-byte pieces.
+// Writes the first `rows` rows, each of `width` elements, in 16-byte pieces. The block's first
+// `threads` threads must call.
 template <class Staged, class TargetOf>
 __device__ __forceinline__ void emit_rows(const Staged& staged, int rows, int width,
-                                          TargetOf target_of) {
+                                          TargetOf target_of, unsigned threads = blockDim.x) {
   constexpr int kGroups = Staged::kColumns / kGroupWidth;
-  for (int group = threadIdx.x; group < rows * kGroups; group += blockDim.x) {
+  for (int group = threadIdx.x; group < rows * kGroups; group += threads) {
     const int row = group / kGroups;
     const int column = group % kGroups * kGroupWidth;
     if (column >= width) continue;

@@ -1,0 +1,63 @@
+#include "amaxis/core/cuda/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "amaxis/core/cuda/device.h"
+#include "amaxis/core/internal/fail.h"
+
+namespace amaxis::cuda {
+namespace {
+
+// Found through the runtime, so that programs start on a machine without a driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  constexpr const char* kName = "cuTensorMapEncodeTiled";
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check_status(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault), kName);
+#else
+  check_status(cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault), kName);
+#endif
+  if (function == nullptr) fail("the Hopper kernels need a driver that has {}", kName);
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+struct Axis {
+  std::int64_t size;
+  std::int64_t stride;  // in elements
+
+  bool suits_tma() const {
+    constexpr std::int64_t kStrideLimit = std::int64_t{1} << 39;
+    return size == 1 || (size > 1 && size <= INT32_MAX && stride > 0 && stride < kStrideLimit);
+  }
+  cuuint64_t extent() const { return static_cast<cuuint64_t>(size); }
+  cuuint64_t stride_bytes() const { return size == 1 ? 16 : 2 * static_cast<cuuint64_t>(stride); }
+};
+
+}  // namespace
+
+HeadsMap map_heads(const Heads& tensor, const Sequences& sequences, int heads, TileRows tile) {
+  const bool packed = sequences.offsets != nullptr;
+  HeadsMap result{.batched = !packed && tensor.outer_stride != 0};
+  const Axis head{heads, tensor.head_stride};
+  const Axis token{packed ? sequences.tokens : sequences.longest, tensor.token_stride};
+  const Axis outer{result.batched ? sequences.count : 1, tensor.outer_stride};
+  result.usable = tensor && tile.rows % tile.heads == 0 && head.suits_tma() && token.suits_tma() &&
+                  outer.suits_tma();
+  if (!result.usable) return result;
+
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(tensor.width), head.extent(),
+                                token.extent(), outer.extent()};
+  const cuuint64_t strides[] = {head.stride_bytes(), token.stride_bytes(), outer.stride_bytes()};
+  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(tile.heads),
+                            static_cast<cuuint32_t>(tile.rows / tile.heads), 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  static const auto encode = find_encoder();
+  const CUresult status =
+      encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, extents, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled: error {}", static_cast<int>(status));
+  return result;
+}
+
+}  // namespace amaxis::cuda

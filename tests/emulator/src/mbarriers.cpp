@@ -1,0 +1,119 @@
+// mbarriers, and the TMA copies that count towards them.
+#include "emulator/hopper_units.h"
+#include "emulator/thread.h"
+#include "sanitizers.h"
+#include "scheduler.h"
+#include "tensor_maps.h"
+
+namespace amaxis::emulator {
+namespace {
+
+struct Box {
+  void* shared;
+  TensorMap map;
+  int4 corner;
+};
+
+struct Mbarrier {
+  static constexpr int kMostBoxes = 32;
+
+  int arrivals;
+  int missing_arrivals;
+  int missing_bytes;
+  unsigned phase;
+  int box_count;
+  Box boxes[kMostBoxes];
+  uint64_t tokens[2];  // for ThreadSanitizer, by the phase's parity
+
+  void* token() { return &tokens[phase % 2]; }
+};
+
+constexpr int kMostBarriers = 64;
+constexpr uint64_t kFirstHandle = 0xBA44'1E40'0000'0000;
+
+Mbarrier barriers[kMostBarriers];
+int barrier_count = 0;
+
+// Ends the phase if it can end. That happens as late as possible: when the barrier is next used.
+void settle(Mbarrier& barrier) {
+  if (barrier.missing_arrivals > 0) return;
+  for (int i = 0; i < barrier.box_count; ++i) {
+    const Box& box = barrier.boxes[i];
+    box.map.copy_box(box.shared, box.corner);
+    barrier.missing_bytes -= box.map.box_bytes();
+  }
+  barrier.box_count = 0;
+  if (barrier.missing_bytes < 0) {
+    fault(cudaErrorLaunchFailure, "an mbarrier got more bytes than it expected");
+  }
+  if (barrier.missing_bytes > 0) return;
+  barrier.missing_arrivals = barrier.arrivals;
+  ++barrier.phase;
+}
+
+Mbarrier& settled(uint64_t handle) {
+  if (handle - kFirstHandle >= static_cast<uint64_t>(barrier_count)) {
+    fault(cudaErrorLaunchFailure, "an mbarrier was not initialized, or was overwritten");
+  }
+  Mbarrier& barrier = barriers[handle - kFirstHandle];
+  settle(barrier);
+  return barrier;
+}
+
+}  // namespace
+
+uint64_t make_mbarrier(int arrivals) {
+  if (arrivals < 1 || barrier_count == kMostBarriers) {
+    fault(cudaErrorLaunchFailure, "an mbarrier without arrivals, or more than the emulator holds");
+  }
+  Mbarrier& barrier = barriers[barrier_count];
+  barrier.arrivals = barrier.missing_arrivals = arrivals;
+  barrier.missing_bytes = barrier.box_count = 0;
+  barrier.phase = 0;
+  return kFirstHandle + barrier_count++;
+}
+
+void arrive_at_mbarrier(uint64_t handle) {
+  Mbarrier& barrier = settled(handle);
+  if (barrier.missing_arrivals == 0) {
+    fault(cudaErrorLaunchFailure, "an mbarrier got more arrivals than it expected");
+  }
+  release(barrier.token());
+  if (--barrier.missing_arrivals == 0) wake(&barrier);
+}
+
+void expect_at_mbarrier(uint64_t handle, int bytes) {
+  settled(handle).missing_bytes += bytes;
+}
+
+void wait_at_mbarrier(uint64_t handle, int parity) {
+  Mbarrier& barrier = settled(handle);
+  while (static_cast<int>(barrier.phase % 2) == parity) {
+    sleep_on(&barrier);
+    settle(barrier);
+  }
+  acquire(&barrier.tokens[parity]);
+}
+
+void start_box(void* shared, const CUtensorMap& map, int4 corner, uint64_t barrier) {
+  Mbarrier& target = settled(barrier);
+  if (shared_address_of(shared) % 1024 != 0) {
+    fault(cudaErrorMisalignedAddress, "a swizzled box is not aligned to 1024 bytes");
+  }
+  if (target.box_count == Mbarrier::kMostBoxes) {
+    fault(cudaErrorLaunchFailure, "more boxes in flight than the emulator holds");
+  }
+  target.boxes[target.box_count++] = {shared, contents_of(map), corner};
+  release(target.token());
+  if (target.missing_arrivals == 0) wake(&target);
+}
+
+bool forget_mbarriers() {
+  bool none = true;
+  for (; barrier_count > 0; --barrier_count) {
+    none = none && barriers[barrier_count - 1].box_count == 0;
+  }
+  return none;
+}
+
+}  // namespace amaxis::emulator

@@ -1,0 +1,109 @@
+// cuTensorMapEncodeTiled, which refuses what its manual rules out, and the copy of a box.
+#include "tensor_maps.h"
+
+#include <cstring>
+#include <string_view>
+
+#include "device.h"
+#include "emulator/hopper_units.h"
+#include "emulator/thread.h"
+
+namespace amaxis::emulator {
+namespace {
+
+constexpr int kRank = 4;
+constexpr int kRowBytes = 128;
+
+const char* find_fault(const void* map, const void* data, const cuuint64_t* extents,
+                       const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t* steps) {
+  if (compute_capability() < 90) return "tensor maps need compute capability 9.0";
+  if (reinterpret_cast<uintptr_t>(map) % 64 != 0) return "a tensor map is not aligned to 64 bytes";
+  if (reinterpret_cast<uintptr_t>(data) % 16 != 0) return "a tensor is not aligned to 16 bytes";
+  for (int axis = 0; axis < kRank; ++axis) {
+    if (extents[axis] == 0 || extents[axis] > 1ull << 32) return "an extent is not 1 to 2^32";
+    if (box[axis] == 0 || box[axis] > 256) return "a box's side is not 1 to 256";
+    if (axis > 0 && (strides[axis - 1] % 16 != 0 || strides[axis - 1] >= 1ull << 40)) {
+      return "a stride is not a multiple of 16 bytes below 2^40";
+    }
+    if (steps[axis] != 1) return "element strides are not emulated";
+  }
+  return 2 * box[0] == kRowBytes ? nullptr : "only box rows of 128 bytes are emulated";
+}
+
+CUresult encode_tiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                      const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,
+                      const cuuint32_t* steps, CUtensorMapInterleave interleave,
+                      CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
+                      CUtensorMapFloatOOBfill fill) {
+  const auto lock = lock_device();
+  const bool emulated = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == kRank &&
+                        interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+                        swizzle == CU_TENSOR_MAP_SWIZZLE_128B &&
+                        fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+  const char* reason = emulated ? find_fault(map, data, extents, strides, box, steps)
+                                : "this kind of tensor map is not emulated";
+  if (reason != nullptr) {
+    explain("%s", reason);
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  TensorMap contents{static_cast<const char*>(data), {}, {}, {}};
+  for (int axis = 0; axis < kRank; ++axis) {
+    contents.extents[axis] = static_cast<int64_t>(extents[axis]);
+    contents.strides[axis] = axis == 0 ? 2 : static_cast<int64_t>(strides[axis - 1]);
+    contents.box[axis] = static_cast<int>(box[axis]);
+  }
+  static_assert(sizeof(contents) <= sizeof(*map));
+  std::memcpy(map, &contents, sizeof(contents));
+  return CUDA_SUCCESS;
+}
+
+// Element by element and volatile: ThreadSanitizer would take a memcpy for the waiting thread's.
+void copy_row(const TensorMap& map, const int64_t (&at)[kRank], uint32_t address) {
+  const char* source = map.data;
+  int64_t end = map.extents[0] - at[0];
+  for (int axis = 0; axis < kRank; ++axis) {
+    if (at[axis] < 0 || at[axis] >= map.extents[axis]) end = 0;
+    source += at[axis] * map.strides[axis];
+  }
+  const int present = static_cast<int>(end < map.box[0] ? end : map.box[0]);
+  if (present > 0 && !is_device_visible(source, 2 * static_cast<size_t>(present))) {
+    fault(cudaErrorIllegalAddress, "a tensor map reaches outside device memory");
+  }
+  auto* const shared = static_cast<volatile uint16_t*>(dynamic_shared_memory());
+  for (int i = 0; i < map.box[0]; ++i) {
+    shared[swizzled(address + 2 * i) / 2] =
+        i < present ? reinterpret_cast<const uint16_t*>(source)[i] : 0;
+  }
+}
+
+}  // namespace
+
+const TensorMap& contents_of(const CUtensorMap& map) {
+  return reinterpret_cast<const TensorMap&>(map);
+}
+
+size_t box_bytes(const CUtensorMap& map) {
+  return contents_of(map).box_bytes();
+}
+
+void TensorMap::copy_box(void* shared, int4 corner) const {
+  const uint32_t first = shared_address_of(shared);
+  for (int row = 0; row < box_bytes() / kRowBytes; ++row) {
+    const int64_t at[kRank] = {corner.x, corner.y + row % box[1], corner.z + row / box[1] % box[2],
+                               corner.w + row / box[1] / box[2]};
+    copy_row(*this, at, first + row * kRowBytes);
+  }
+}
+
+}  // namespace amaxis::emulator
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** funcPtr,
+                                             unsigned /*cudaVersion*/, unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* driverStatus) {
+  const bool found = std::string_view(symbol) == "cuTensorMapEncodeTiled";
+  *funcPtr = found ? reinterpret_cast<void*>(&amaxis::emulator::encode_tiled) : nullptr;
+  if (driverStatus != nullptr) {
+    *driverStatus = found ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  }
+  return cudaSuccess;
+}
