@@ -5,6 +5,7 @@
 #include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/fail.h"
 #include "amaxis/core/internal/graph_runtime.h"
+#include "amaxis/core/internal/profile_range.h"
 
 namespace amaxis {
 namespace {
@@ -55,6 +56,7 @@ Graph::Graph(Context& ctx, std::function<void()> work) : impl_(std::make_unique<
   GraphRuntime* const runtime = graph_runtime(ctx);
   if (runtime == nullptr) return;
   refuse_capture(ctx, "Graph", "captures do not nest");
+  const ProfileRange range(ctx, "Graph", "capture");
   const RecordingScope scope(*impl_->owner, *runtime, impl_->recording, impl_->kernels);
   impl_->executable = runtime->capture(ctx, impl_->work);
 }
@@ -74,6 +76,7 @@ void Graph::replay(Context& ctx) {
   }
   if (!impl_->executable) return impl_->work();
   refuse_capture(ctx, "Graph::replay", "call the graph's function instead");
+  const ProfileRange range(ctx, "Graph", "replay");
   impl_->recording.before_replay(ctx);
   for (const std::string& name : impl_->kernels) {
     note_kernel(ctx, name);
