@@ -10,6 +10,7 @@ using Offsets = std::vector<std::int64_t>;
 
 class AttentionReplay : public DeviceTest {};
 AMAXIS_ON_EVERY_DEVICE(AttentionReplay);
+AMAXIS_ON_HOPPER_TOO(AttentionReplay);
 
 TEST_P(AttentionReplay, FollowsThePlanWithinItsCapacity) {
   const Shape shape{140, 1, 16};

@@ -58,9 +58,9 @@ TEST_P(DeltaReplay, StatesFixTheNumberOfSequencesButNotTheirLengths) {
   expect_follows(graph, work, call, {{0, 15, 40}});
 
   call.plan.update(ctx(), Offsets{0, 40});
-  EXPECT_REFUSED(graph.replay(ctx()), "expected");
+  EXPECT_REFUSED(graph.replay(ctx()), "the 2 sequences", "got 1");
   call.plan.update(ctx(), Offsets{0, 15, 41});
-  EXPECT_REFUSED(graph.replay(ctx()), "tokens");
+  EXPECT_REFUSED(graph.replay(ctx()), "the 40 tokens", "got 41");
   call.plan.update(ctx(), sizes.offsets);
   EXPECT_TRUE(graph.can_replay());
 }

@@ -1,5 +1,7 @@
 #include "amaxis/core/internal/plan_watch.h"
 
+#include <fmt/core.h>
+
 #include <utility>
 
 #include "amaxis/core/internal/graph_runtime.h"
@@ -26,18 +28,25 @@ class PlanWatch::Part final : public Recording::Part {
 
   const char* obstacle() const override {
     if (now_->tokens != captured_.tokens) {
-      return "expected as many tokens as the captured tensors have, got another number";
+      return differs("tokens", captured_.tokens, now_->tokens);
     }
     if (fixes_sequences_ && now_->sequences != captured_.sequences) {
-      return "expected as many sequences as the captured states have, got another number";
+      return differs("sequences", captured_.sequences, now_->sequences);
     }
     return nullptr;
   }
 
  private:
+  const char* differs(std::string_view what, std::int64_t expected, std::int64_t got) const {
+    reason_ =
+        fmt::format("expected the {} {} of the captured tensors, got {}", expected, what, got);
+    return reason_.c_str();
+  }
+
   std::shared_ptr<const Sizes> now_;
   Sizes captured_;
   bool fixes_sequences_ = false;
+  mutable std::string reason_;
 };
 
 void PlanWatch::note_use(const Context& ctx, const SequencePlan& plan, Rows rows) {
@@ -49,9 +58,7 @@ void PlanWatch::note_use(const Context& ctx, const SequencePlan& plan, Rows rows
   const std::shared_ptr<Sizes> sizes = entry.expired() ? std::make_shared<Sizes>() : entry.lock();
   entry = sizes;
   sizes->read(plan);
-  const std::string name = "SequencePlan of " + std::to_string(plan.tokens()) + " tokens in " +
-                           std::to_string(plan.sequences()) + " sequences at capture";
-  Part& part = recording->part<Part>(sizes->lifeline, name, sizes);
+  Part& part = recording->part<Part>(sizes->lifeline, "SequencePlan", sizes);
   if (rows == Rows::sequences) part.fix_sequences();
 }
 
