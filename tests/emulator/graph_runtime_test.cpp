@@ -77,6 +77,21 @@ TEST_F(EmulatedGraph, ALoopsOwnCaptureRefusesWaitsAndHealth) {
   }));
 }
 
+TEST_F(EmulatedGraph, NothingAsksAboutAStreamThatTheLoopHasDestroyed) {
+  cudaStream_t own = nullptr;
+  cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking);
+  cudaSetDevice(1);
+  {
+    Context ctx(Device::cuda(), {.stream = own});
+    const Tensor tensor(ctx, DType::f32, {1});
+    Transfer transfer(ctx, DType::f32, {1});
+    const Graph graph(ctx, [&] { Tensor::zeros(ctx, DType::f32, {1}); });
+    cudaStreamDestroy(own);
+    transfer.host();
+  }
+  EXPECT_TRUE(refused_for("only device 0")) << "a later call was refused";
+}
+
 TEST_F(EmulatedGraph, ARawCallThatSpoilsTheCaptureLeavesTheContextUsable) {
   EXPECT_REFUSED(Graph(ctx_, [] { cudaDeviceSynchronize(); }), "cannot be captured");
   EXPECT_EQ(cudaGetLastError(), cudaSuccess);

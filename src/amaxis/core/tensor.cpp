@@ -47,7 +47,7 @@ void Tensor::release() noexcept {
   if (!owner_) return;
   GraphRuntime* const gpu = graph_runtime(*owner_, device());
   if (gpu == nullptr) return owner_->pool.deallocate(data(), bytes());
-  gpu->memory.deallocate(owner_->pool, data(), bytes(), gpu->captured_graph());
+  gpu->memory.deallocate(owner_->pool, data(), bytes(), gpu->last_captured_graph());
 }
 
 }  // namespace amaxis

@@ -19,7 +19,9 @@ struct Transfer::Impl {
   const GraphRuntime* gpu = nullptr;
 
   void refuse_capture(std::string_view call) const {
-    if (gpu != nullptr && gpu->is_capturing()) fail_in_capture(call, kOutsideOnly);
+    // The buffer stays readable after a loop has destroyed its stream.
+    if (gpu == nullptr || !gpu->last_captured_graph()) return;
+    if (gpu->is_capturing()) fail_in_capture(call, kOutsideOnly);
   }
 };
 

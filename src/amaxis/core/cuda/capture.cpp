@@ -115,6 +115,7 @@ GraphToken LoopCaptures::token(cudaStream_t stream) noexcept {
   cudaGraph_t graph = nullptr;
   if (is_legacy(stream) || !succeeded(cudaStreamGetCaptureInfo(stream, &status, &id, &graph)) ||
       status != cudaStreamCaptureStatusActive) {
+    note_no_capture();
     return nullptr;
   }
   if (id == id_ && !token_.expired()) return token_.lock();

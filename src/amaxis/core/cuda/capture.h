@@ -31,6 +31,8 @@ class LoopCaptures {
  public:
   // Null unless the stream is being captured.
   GraphToken token(cudaStream_t stream) noexcept;
+  GraphToken last_token() const { return token_.lock(); }
+  void note_no_capture() { token_.reset(); }
 
  private:
   unsigned long long id_ = 0;

@@ -76,7 +76,7 @@ class CudaRuntime final : public GraphRuntime {
 
   // cudaFree finds the device from the address, and waits for it, which would end a capture.
   void deallocate(void* data) noexcept override {
-    if (is_capturing()) {
+    if (last_captured_graph()) {
       unfreed_.emplace_back(data);
     } else {
       cudaFree(data);
@@ -113,6 +113,7 @@ class CudaRuntime final : public GraphRuntime {
     if (is_capturing()) fail_in_capture("Context::synchronize", "it waits for the device");
     const DeviceGuard guard(index_);
     check_status(cudaStreamSynchronize(stream_), "synchronize");
+    loop_captures_.note_no_capture();
     unfreed_.clear();
   }
 
@@ -125,6 +126,10 @@ class CudaRuntime final : public GraphRuntime {
 
   GraphToken captured_graph() override {
     return has_allocator_ || own_capture_ ? own_capture_ : loop_captures_.token(stream_);
+  }
+
+  GraphToken last_captured_graph() const override {
+    return has_allocator_ || own_capture_ ? own_capture_ : loop_captures_.last_token();
   }
 
   void* stream() const override { return stream_; }

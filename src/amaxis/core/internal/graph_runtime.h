@@ -26,6 +26,9 @@ class GraphRuntime : public Runtime {
   /// What lives as long as the graph that is being captured. Null if there is none, or if its
   /// memory is the concern of the loop's own allocator.
   virtual GraphToken captured_graph() = 0;
+  /// The last answer, which may be out of date. For destructors: a loop may have destroyed its
+  /// stream by then, so they must not ask CUDA about it.
+  virtual GraphToken last_captured_graph() const = 0;
 
   GraphMemory memory;
   PlanWatch plans;
