@@ -21,6 +21,7 @@ class CudaWrappers : public testing::Test {
     if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
   }
 
+ public:
   struct Geometry {
     dim3 grid = 1;
     dim3 block = kWarpSize;

@@ -1,7 +1,7 @@
 // The emulator and the kernels could share one misreading of the hardware, so both are compared
 // with CuTe.
 #include "amaxis/core/cuda/shared_tile.h"
-#include "core/cuda_wrappers.h"
+#include "core/cuda_hopper_wrappers.h"
 #include "cute/layouts.h"
 
 namespace amaxis::cuda {
@@ -12,9 +12,11 @@ using emulator::Table;
 class CuteLayouts : public CudaWrappers {
  protected:
   void SetUp() override {
-    auto tables = emulator::cute_tables();
+    testing::internal::CaptureStdout();  // CuTe complains that the host has no shared memory
+    static const auto tables = emulator::cute_tables();
+    testing::internal::GetCapturedStdout();
     if (!tables) GTEST_SKIP() << "no CuTe: set AMAXIS_CUTE_INCLUDE_DIR";
-    cute_ = std::move(*tables);
+    cute_ = *tables;
   }
 
   template <class T>
@@ -70,6 +72,42 @@ TEST_F(CuteLayouts, SharedTileSwizzle) {
     EXPECT_EQ(tile_indices<64>(square), cute_.tile_64);
     EXPECT_EQ(tile_indices<192>(square), cute_.tile_192);
   }
+}
+
+TEST_F(CuteLayouts, WgmmaFragments) {
+  using Body = TwoProducts<__nv_bfloat16, 128, Source::registers, Source::rows>;
+  const GroupProductCase product(
+      128, Source::registers, [&](int thread, int i) { return cute_.wgmma.a[thread][i]; },
+      [&](int thread, int i) { return cute_.wgmma.c[thread][i]; });
+  EXPECT_EQ(run(on_hopper<Body, float, float>, {1, kGroupThreads, sizeof(Body::Shared)},
+                product.operands, product.sums.size()),
+            product.sums);
+}
+
+// The kernels' descriptors are CuTe's, and both they and the emulator find CuTe's elements there.
+template <bool Transposed>
+void expect_operands_follow(const emulator::OperandTables& tables) {
+  using Tile = SharedTile<__half, 128, 256>;
+  const Tile& tile = aligned_shared_as<Tile>();
+  ASSERT_EQ(tables.descriptors.size(), 16);
+  for (int number = 0; number < 16; ++number) {
+    const int first_outer = Transposed ? number / 8 * 128 : 0;
+    const int first_depth = 16 * (Transposed ? number % 8 : number);
+    const uint64_t own = descriptor(TileOperand<Tile, Transposed>{tile, first_outer}, first_depth);
+    EXPECT_EQ(own, tables.descriptors[number]) << "operand " << number;
+    for (int i = 0; i < 128 * 16; ++i) {
+      const __half* expected = &tile.elements[tables.indices[number][i]];
+      const int outer = first_outer + i % 128;
+      const int depth = first_depth + i / 128;
+      ASSERT_EQ(Transposed ? tile.element(depth, outer) : tile.element(outer, depth), expected);
+      ASSERT_EQ(emulator::element_of(own, Transposed, i % 128, i / 128), expected);
+    }
+  }
+}
+
+TEST_F(CuteLayouts, WgmmaDescriptors) {
+  expect_operands_follow<false>(cute_.along_rows);
+  expect_operands_follow<true>(cute_.transposed);
 }
 
 }  // namespace

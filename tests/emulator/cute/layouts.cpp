@@ -1,6 +1,8 @@
 #include "layouts.h"
 
 #include <cute/tensor.hpp>
+// After tensor.hpp, which it needs.
+#include <cute/atom/mma_atom.hpp>
 
 namespace amaxis::emulator {
 namespace {
@@ -47,6 +49,47 @@ Table tile_table() {
                                       cute::Shape<cute::_32, cute::Int<Columns>>{}));
 }
 
+MmaTables wgmma_tables() {
+  using cute::GMMA::Major;
+  using Traits = cute::MMA_Traits<cute::SM90_64x128x16_F32BF16BF16_RS<Major::K, Major::K>>;
+  return {tabulate(Traits::ALayout{}), {}, tabulate(Traits::CLayout{})};
+}
+
+// `layout` is the tile as (outer, depth).
+template <cute::GMMA::Major Major, class Layout>
+OperandTables operand_tables(const Layout& layout) {
+  using namespace cute;
+  alignas(1024) static half_t elements[128 * 256];
+  const auto tile = make_tensor(make_smem_ptr(&elements[0]), layout);
+  OperandTables tables;
+  for (int outer = 0; outer < size<0>(tile) / 128; ++outer) {
+    for (int depth = 0; depth < size<1>(tile) / 16; ++depth) {
+      const auto operand = local_tile(tile, Shape<_128, _16>{}, make_coord(outer, depth));
+      // On the host, CuTe leaves the address at 0.
+      GmmaDescriptor descriptor = GMMA::make_gmma_desc<Major>(operand);
+      descriptor.bitfield.start_address_ = (raw_pointer_cast(operand.data()) - elements) / 8;
+      tables.descriptors.push_back(descriptor.desc_);
+      tables.indices.emplace_back();
+      for (int i = 0; i < 128 * 16; ++i) {
+        tables.indices.back().push_back(static_cast<int>(&operand(i % 128, i / 128) - elements));
+      }
+    }
+  }
+  return tables;
+}
+
+OperandTables operands_along_rows() {
+  using namespace cute;
+  return operand_tables<GMMA::Major::K>(
+      tile_to_shape(GMMA::Layout_K_SW128_Atom<half_t>{}, Shape<_128, _256>{}));
+}
+
+OperandTables transposed_operands() {
+  using namespace cute;
+  return operand_tables<GMMA::Major::MN>(
+      tile_to_shape(GMMA::Layout_MN_SW128_Atom<half_t>{}, Shape<_256, _128>{}, Step<_2, _1>{}));
+}
+
 }  // namespace
 
 std::optional<CuteTables> cute_tables() {
@@ -57,7 +100,10 @@ std::optional<CuteTables> cute_tables() {
                     .tile_16 = tile_table<1, 16>(),
                     .tile_32 = tile_table<2, 32>(),
                     .tile_64 = tile_table<3, 64>(),
-                    .tile_192 = tile_table<3, 192>()};
+                    .tile_192 = tile_table<3, 192>(),
+                    .wgmma = wgmma_tables(),
+                    .along_rows = operands_along_rows(),
+                    .transposed = transposed_operands()};
 }
 
 }  // namespace amaxis::emulator

@@ -2,6 +2,7 @@
 // Plain tables, so that its headers never meet the emulator's.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -14,12 +15,21 @@ struct MmaTables {
   Table a, b, c;
 };
 
+// wgmma's operands of 128 × 16 in a tile of [128, 256], which starts at address 0. Along its rows,
+// they lie side by side; transposed, in a grid of 8 down and 2 across, numbered downwards first.
+struct OperandTables {
+  std::vector<uint64_t> descriptors;
+  Table indices;  // [operand][outer + 128 * depth] is the element's index in the tile
+};
+
 struct CuteTables {
   MmaTables f16, bf16;
   // [lane][element] is the number of the element received, if lane `l` passes 8 l to 8 l + 7.
   Table load_matrices, load_matrices_transposed;
   // [row][column] is the element's index in a swizzled tile of 32 rows and so many columns.
   Table tile_16, tile_32, tile_64, tile_192;
+  MmaTables wgmma;  // of 64 × 128 × 16 with `a` in registers; `b` is empty
+  OperandTables along_rows, transposed;
 };
 
 // Empty in a build without CuTe's headers.
