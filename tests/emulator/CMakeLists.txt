@@ -108,7 +108,7 @@ add_test(NAME cute-layouts COMMAND amaxis-tests-emulated --gtest_filter=CuteLayo
 set_tests_properties(cute-layouts PROPERTIES SKIP_REGULAR_EXPRESSION "no CuTe" LABELS emulator)
 
 if(AMAXIS_EMULATOR_SANITIZERS)
-  set(planted_bugs ${CMAKE_CURRENT_SOURCE_DIR}/planted_bugs_test.cu)
+  file(GLOB planted_bugs CONFIGURE_DEPENDS planted_*_test.cu)
   set(common -DAMAXIS_EMULATOR_SANITIZED -g1)
   amaxis_add_emulated_variant(asan TESTS ${planted_bugs}
     FLAGS ${common} -fsanitize=address,undefined,bounds-strict -fno-sanitize-recover=all)
