@@ -109,7 +109,7 @@ std::unique_ptr<Executable> capture_graph(Context& ctx, const std::function<void
   return executable;
 }
 
-GraphToken LoopCaptures::token(cudaStream_t stream) noexcept {
+GraphToken LoopCaptures::token(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   cudaGraph_t graph = nullptr;

@@ -30,7 +30,7 @@ std::unique_ptr<Executable> capture_graph(Context& ctx, const std::function<void
 class LoopCaptures {
  public:
   // Null unless the stream is being captured.
-  GraphToken token(cudaStream_t stream) noexcept;
+  GraphToken token(cudaStream_t stream);
   GraphToken last_token() const { return token_.lock(); }
   void note_no_capture() { token_.reset(); }
 
