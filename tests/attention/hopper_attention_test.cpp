@@ -74,11 +74,16 @@ TEST_P(HopperAttention, WindowsSkipTilesOnBothSides) {
                 .options = {.causal = Causal::top_left, .window = 5}});
 }
 
-TEST_P(HopperAttention, OtherCallsRunOnTheOtherFamily) {
-  const Names ordered = {kFast[0], kFast[1], "attention_dk_dv_hopper", "attention_dq_mma"};
-  expect_right({.queries = {70}, .options = {.deterministic = true}}, ordered);
-  expect_right({.queries = {70}, .width = 128, .options = {.deterministic = true}}, ordered);
+TEST_P(HopperAttention, DeterministicBackwardHasAKernelForEachSide) {
+  const Names ordered = {kFast[0], kFast[1], "attention_dk_dv_hopper", "attention_dq_hopper"};
+  const AttentionOptions options{.causal = Causal::bottom_right, .deterministic = true};
+  expect_right({.dtype = f16, .queries = {70}, .keys = {460}, .options = options}, ordered);
+  expect_right({.queries = {70}, .keys = {66}, .width = 128, .options = options}, ordered);
   expect_right({.queries = {9}, .width = 8, .gradients = "v"}, {kFast[0], kFast[1], ordered[2]});
+  expect_right({.queries = {9}, .width = 8, .gradients = "q"}, {kFast[0], kFast[1], ordered[3]});
+}
+
+TEST_P(HopperAttention, OtherCallsRunOnTheOtherFamily) {
   expect_right({.dtype = f16, .queries = {9}, .width = 200},
                {kFast[0], kFast[1], "attention_backward_mma", kFast[3]});
   expect_right({.queries = {9}, .width = 192, .value_width = 128, .gradients = ""},

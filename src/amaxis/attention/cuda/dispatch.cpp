@@ -65,8 +65,9 @@ void attention_backward(Context& ctx, const flash::BackwardJob& job) {
       !have_whole_groups({job.dout, wanted.q, wanted.k, wanted.v, wanted.q_pos, wanted.k_pos})) {
     return general_backward(ctx, job, terms);
   }
-  const auto key_gradients =
-      hopper_takes_backward(ctx, heads) ? hopper_key_gradients : mma_key_gradients;
+  const bool hopper = hopper_takes_backward(ctx, heads);
+  const auto key_gradients = hopper ? hopper_key_gradients : mma_key_gradients;
+  const auto query_gradients = hopper ? hopper_query_gradients : mma_query_gradients;
   if (wanted.of_keys() && wanted.of_queries() && !job.deterministic) {
     const Tensor dq_sums =
         Tensor::zeros(ctx, DType::f32, {rows, job.in.q.width + job.in.q_pos.width});
@@ -74,7 +75,7 @@ void attention_backward(Context& ctx, const flash::BackwardJob& job) {
     return cast_query_gradients(ctx, job, dq_sums.data<float>());
   }
   if (wanted.of_keys()) key_gradients(ctx, job, heads, terms, nullptr);
-  if (wanted.of_queries()) mma_query_gradients(ctx, job, heads, terms);
+  if (wanted.of_queries()) query_gradients(ctx, job, heads, terms);
 }
 
 }  // namespace amaxis::cuda

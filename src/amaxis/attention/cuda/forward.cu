@@ -28,7 +28,7 @@ struct ForwardShape {
       Inputs inputs;
       Results results;
     };
-    ForwardAssignment<kRows, Keys> work;
+    RowAssignment<kRows, Keys> work;
   };
 };
 
@@ -82,7 +82,8 @@ class ForwardWarp {
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1) forward_kernel(flash::ForwardJob job) {
   auto& shared = shared_as<typename Shape::Shared>();
-  if (!shared.work.assign(job, blockIdx.x / job.partials.splits)) return;
+  const int splits = job.partials.splits;
+  if (!shared.work.assign(job.in.layout, blockIdx.x / splits, splits)) return;
   const flash::Operands& in = job.in;
   const auto& work = shared.work;
 

@@ -1,31 +1,10 @@
-// What the forward kernels share: which rows and keys a block takes, and how its results leave.
+// A forward block's finished rows, on their way from registers to global memory.
 #pragma once
 
 #include "amaxis/attention/cuda/softmax.h"
 #include "amaxis/attention/cuda/tiles.h"
 
 namespace amaxis::cuda {
-
-template <int Rows, int Keys>
-struct ForwardAssignment : Assignment {
-  Span visible[Rows];  // rows past the end repeat the last
-
-  // Takes one split of a row share. All threads must call. False if there is nothing to do.
-  __device__ __forceinline__ bool assign(const flash::ForwardJob& job, unsigned share) {
-    const int splits = job.partials.splits;
-    const auto [own, own_rows] = flash::row_share(job.in.layout, share, Rows);
-    if (own_rows.empty()) return false;
-    for (int row = threadIdx.x; row < Rows; row += blockDim.x) {
-      visible[row] = own.visible_keys(min(own_rows.begin + row, own_rows.end - 1));
-    }
-    publish(own, own_rows,
-            flash::split_of(own.keys_seen_by_any(own_rows), blockIdx.x % splits, splits, Keys));
-    return true;
-  }
-
-  __device__ __forceinline__ int key_tiles() const { return keys.tiles(Keys); }
-  __device__ __forceinline__ Span key_tile(int tile) const { return keys.tile(tile, Keys); }
-};
 
 template <int Rows, int Columns>
 struct ForwardResults {

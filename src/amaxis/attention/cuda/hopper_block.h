@@ -21,6 +21,14 @@ __device__ __forceinline__ void sync_consumers() {
   hw::sync_named(kConsumerBarrier, kConsumerThreads);
 }
 
+// Results take the place of the inputs, once both consumers have done with those.
+template <class Consumer>
+__device__ __forceinline__ void stage_over_inputs(Consumer& consumer) {
+  sync_consumers();
+  consumer.stage_results();
+  sync_consumers();
+}
+
 // Calls produce() or consume(warpgroup). All start with 168 registers, and the producer gives up
 // what the consumers' sums need.
 template <class Produce, class Consume>
@@ -44,6 +52,27 @@ inline HeadsMap map_rows(const flash::Layout& layout, const Heads& tensor, int r
 
 inline HeadsMap map_keys(const flash::Layout& layout, const Heads& tensor, int keys) {
   return layout.is_paged() ? HeadsMap{} : map_heads(tensor, layout.keys, layout.kv_heads, {keys});
+}
+
+struct BackwardMaps {
+  HeadsMap q;
+  HeadsMap dout;
+  HeadsMap k;
+  HeadsMap v;
+};
+
+inline BackwardMaps map_backward(const flash::BackwardJob& job, int rows, int keys) {
+  const flash::Operands& in = job.in;
+  return {.q = map_rows(in.layout, in.q, rows),
+          .dout = map_rows(in.layout, job.dout, rows),
+          .k = map_keys(in.layout, in.k, keys),
+          .v = map_keys(in.layout, in.v, keys)};
+}
+
+// For blocks that own so many rows, and stream keys and values.
+inline LongestFirst order_of_rows(const flash::Operands& in, int rows) {
+  const std::int64_t key_bytes = in.layout.keys.longest * 2 * (in.k.width + in.v.width);
+  return {in.layout, in.layout.queries, flash::row_shares(in.layout, rows), key_bytes};
 }
 
 // A span of a segment's rows or keys, for the producer to bring into tiles.

@@ -27,7 +27,7 @@ struct ForwardShape {
     Ring<1> q_ring;
     Ring<kHopperStages> k_ring;
     Ring<kHopperStages> v_ring;
-    ForwardAssignment<kRows, Keys> work;
+    RowAssignment<kRows, Keys> work;
   };
 };
 
@@ -144,11 +144,8 @@ class ForwardConsumer {
   // Turns finished scores into weights. Returns what the sums of earlier keys must be scaled by.
   __device__ __forceinline__ Factors weigh(Scores& scores, int tile) {
     shared_.k_ring.release(tile);
-    const Span* visible = shared_.work.visible + 16 * warp_index();
-    const Span keys = shared_.work.key_tile(tile);
-    const bool whole = keys.size() == Shape::kKeys && (visible[0] & visible[15]).contains(keys);
     expose_overflow(scores);
-    if (!whole) mask(scores, visible, keys);
+    mask_warp_rows(scores, shared_.work.visible + 16 * warp_index(), shared_.work.key_tile(tile));
     Factors factors;
     softmax_.weigh(scores, scale_, [&](int held, float factor) { factors[held] = factor; });
     return factors;
@@ -181,14 +178,13 @@ __device__ __forceinline__ void run_forward_block(const ForwardArguments& args) 
     shared.k_ring.initialize(kGroupWarps, kConsumerWarps);
     shared.v_ring.initialize(kGroupWarps, kConsumerWarps);
   }
-  if (!shared.work.assign(job, args.order.share(blockIdx.x / job.partials.splits))) return;
+  const int splits = job.partials.splits;
+  if (!shared.work.assign(job.in.layout, args.order.share(blockIdx.x / splits), splits)) return;
 
   const auto consume = [&](int group) {
     ForwardConsumer<Shape> consumer(shared, group, job.in.scale * flash::kLog2E);
     if (const int tiles = shared.work.key_tiles(); tiles > 0) consumer.attend(tiles);
-    sync_consumers();  // the results take the inputs' place
-    consumer.stage_results();
-    sync_consumers();
+    stage_over_inputs(consumer);
     shared.results.deliver(job, shared.work, kConsumerThreads);
   };
   take_roles([&] { produce_inputs(args, shared); }, consume);
@@ -207,16 +203,15 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 template <class Shape>
 void launch_forward(Context& ctx, const flash::ForwardJob& job) {
   const flash::Operands& in = job.in;
-  const std::int64_t shares = flash::row_shares(in.layout, Shape::kRows);
-  const unsigned blocks = linear_grid(shares * job.partials.splits);
-  const std::int64_t key_bytes = in.layout.keys.longest * 2 * (in.k.width + in.v.width);
+  const unsigned blocks =
+      linear_grid(flash::row_shares(in.layout, Shape::kRows) * job.partials.splits);
   launch(ctx, "attention_hopper", hopper_forward_kernel<Shape>,
          {blocks, kHopperThreads, sizeof(typename Shape::Shared)},
          {.q = map_rows(in.layout, in.q, Shape::kRows),
           .k = map_keys(in.layout, in.k, Shape::kKeys),
           .v = map_keys(in.layout, in.v, Shape::kKeys),
           .job = job,
-          .order = LongestFirst(in.layout, in.layout.queries, shares, key_bytes)});
+          .order = order_of_rows(in, Shape::kRows)});
 }
 
 }  // namespace

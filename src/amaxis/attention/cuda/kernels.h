@@ -31,6 +31,8 @@ void cast_query_gradients(Context& ctx, const flash::BackwardJob& job, const flo
 void hopper_forward(Context& ctx, const flash::ForwardJob& job, HeadClass heads);
 void hopper_key_gradients(Context& ctx, const flash::BackwardJob& job, HeadClass heads,
                           const RowTerms* terms, float* dq_sums);
+void hopper_query_gradients(Context& ctx, const flash::BackwardJob& job, HeadClass heads,
+                            const RowTerms* terms);
 
 // FP32 arithmetic, for any type, size and alignment.
 void general_forward(Context& ctx, const flash::ForwardJob& job);

@@ -25,6 +25,15 @@ __device__ __forceinline__ void mask(Scores& scores, const flash::Span* visible,
   });
 }
 
+// The same, at no cost where all of the warp's rows see a whole tile.
+template <class Scores>
+__device__ __forceinline__ void mask_warp_rows(Scores& scores, const flash::Span* visible,
+                                               flash::Span keys) {
+  const flash::Span seen_by_all = visible[0] & visible[8 * Scores::kHeldRows - 1];
+  if (keys.size() < 8 * Scores::kHeldPairs || !seen_by_all.contains(keys))
+    mask(scores, visible, keys);
+}
+
 template <int HeldRows>
 class RunningSoftmax {
  public:

@@ -41,6 +41,27 @@ struct Assignment {
   }
 };
 
+// The work of a block that owns rows, and streams tiles of keys.
+template <int Rows, int Keys>
+struct RowAssignment : Assignment {
+  Span visible[Rows];  // rows past the end repeat the last
+
+  // Takes one split of a row share. All threads must call. False if there is nothing to do.
+  __device__ __forceinline__ bool assign(const flash::Layout& layout, unsigned share, int splits) {
+    const auto [own, own_rows] = flash::row_share(layout, share, Rows);
+    if (own_rows.empty()) return false;
+    for (int row = threadIdx.x; row < Rows; row += blockDim.x) {
+      visible[row] = own.visible_keys(min(own_rows.begin + row, own_rows.end - 1));
+    }
+    publish(own, own_rows,
+            flash::split_of(own.keys_seen_by_any(own_rows), blockIdx.x % splits, splits, Keys));
+    return true;
+  }
+
+  __device__ __forceinline__ int key_tiles() const { return keys.tiles(Keys); }
+  __device__ __forceinline__ Span key_tile(int tile) const { return keys.tile(tile, Keys); }
+};
+
 // A backward block's keys. Its tiles hold only those that are `seen`; the others get zeros.
 struct OwnKeys {
   Segment segment;

@@ -15,6 +15,7 @@ namespace amaxis::cuda::hw {
 inline constexpr bool kTargetIsHopper = true;
 #else
 inline constexpr bool kTargetIsHopper = false;
+#pragma nv_diag_suppress 177  // what only such a body uses is then never referenced
 #endif
 
 // Ends the kernel with an error.

@@ -50,10 +50,7 @@ struct BackwardShape {
 };
 
 struct BackwardArguments {
-  HeadsMap q;
-  HeadsMap dout;
-  HeadsMap k;
-  HeadsMap v;
+  BackwardMaps maps;
   flash::BackwardJob job;
   LongestFirst order;
   const RowTerms* terms;
@@ -68,8 +65,8 @@ __device__ __forceinline__ void produce_inputs(const BackwardArguments& args,
   if (work.rows.empty()) return;
   shared.key_ring.fill(0, [&](int, hw::Barrier& landed) {
     const Delivery delivery{work.segment(in), work.keys, landed};
-    delivery.keys(shared.inputs.k, in.k, args.k);
-    delivery.keys(shared.inputs.v, in.v, args.v);
+    delivery.keys(shared.inputs.k, in.k, args.maps.k);
+    delivery.keys(shared.inputs.v, in.v, args.maps.v);
   });
   for (int tile = 0; tile < shared.row_tiles(); ++tile) {
     const Span rows = shared.row_tile(tile);
@@ -82,8 +79,8 @@ __device__ __forceinline__ void produce_inputs(const BackwardArguments& args,
         tiles.delta[producer_thread()] = own_terms.delta;
       }
       const Delivery delivery{work.segment(in), rows, landed};
-      delivery.rows(tiles.q, in.q, args.q);
-      delivery.rows(tiles.dout, args.job.dout, args.dout);
+      delivery.rows(tiles.q, in.q, args.maps.q);
+      delivery.rows(tiles.dout, args.job.dout, args.maps.dout);
     });
   }
 }
@@ -246,9 +243,7 @@ __device__ __forceinline__ void run_backward_block(const BackwardArguments& args
     for (int tile = 0; tile < tiles; ++tile) {
       consumer.add_rows(tile);
     }
-    sync_consumers();  // the results take the inputs' place
-    consumer.stage_results();
-    sync_consumers();
+    stage_over_inputs(consumer);
     deliver(args.job, shared);
   };
   take_roles([&] { produce_inputs<Shape>(args, shared); }, consume);
@@ -256,7 +251,7 @@ __device__ __forceinline__ void run_backward_block(const BackwardArguments& args
 
 template <class Shape>
 __global__ void __launch_bounds__(kHopperThreads, 1)
-    hopper_backward_kernel(const __grid_constant__ BackwardArguments args) {
+    hopper_key_gradients_kernel(const __grid_constant__ BackwardArguments args) {
   if constexpr (hw::kTargetIsHopper) {
     run_backward_block<Shape>(args);
   } else {
@@ -273,11 +268,9 @@ void launch_backward(Context& ctx, const flash::BackwardJob& job, const RowTerms
   // q, dout and the FP32 dQ
   const std::int64_t row_bytes = in.layout.longest_segment() * (6 * in.q.width + 2 * in.v.width);
   launch(ctx, Shape::kWithQueries ? "attention_backward_hopper" : "attention_dk_dv_hopper",
-         hopper_backward_kernel<Shape>, {blocks, kHopperThreads, sizeof(typename Shape::Shared)},
-         {.q = map_rows(in.layout, in.q, Shape::kRows),
-          .dout = map_rows(in.layout, job.dout, Shape::kRows),
-          .k = map_keys(in.layout, in.k, Shape::kKeys),
-          .v = map_keys(in.layout, in.v, Shape::kKeys),
+         hopper_key_gradients_kernel<Shape>,
+         {blocks, kHopperThreads, sizeof(typename Shape::Shared)},
+         {.maps = map_backward(job, Shape::kRows, Shape::kKeys),
           .job = job,
           .order = LongestFirst(in.layout, in.layout.keys, shares, row_bytes),
           .terms = terms,
