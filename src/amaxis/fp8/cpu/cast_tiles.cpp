@@ -152,8 +152,23 @@ void transpose(const Matrix& codes, const Matrix& transposed) {
   }
 }
 
+template <typename T>
+HWY_FLATTEN void add_rows(const Matrix& x, float* sums) {
+  for (std::int64_t row = 0; row < x.rows; ++row) {
+    const T* from = x.row<T>(row);
+    for_each_vector(x.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      emit(load(from + i, count), sums + i, count, /*accumulate=*/true);
+    });
+  }
+}
+
+void sum_columns(const Matrix& x, float* sums) {
+  std::fill_n(sums, x.columns, 0.0f);
+  visit_float(x.dtype, [&]<typename T>(T) { add_rows<T>(x, sums); });
+}
+
 CastKernels target_cast_kernels() {
-  return {amax_bits, encode, decode, transpose};
+  return {amax_bits, encode, decode, transpose, sum_columns};
 }
 
 }  // namespace amaxis::cpu::HWY_NAMESPACE

@@ -13,6 +13,8 @@ struct CastKernels {
   std::uint32_t (*encode)(const Matrix& x, float scale, const Matrix& codes);
   void (*decode)(const Matrix& codes, float scale, const Matrix& out);
   void (*transpose)(const Matrix& codes, const Matrix& transposed);
+  /// Writes the sum of x's rows, added in order.
+  void (*sum_columns)(const Matrix& x, float* sums);
 };
 
 CastKernels cast_kernels(const Context& ctx);

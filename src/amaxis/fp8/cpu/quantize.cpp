@@ -9,39 +9,59 @@ namespace {
 constexpr std::int64_t kTransposeRows = 64;
 constexpr std::int64_t kTransposeColumns = 256;
 
-float scale_from_amax(Context& ctx, const QuantizeJob& job) {
-  if (job.x.elements() == 0) return 1.0f;
+// Tiles of the summing cast, which stay in L2 until they are summed.
+constexpr std::int64_t kSummedColumns = 512;
+
+std::uint32_t find_amax(Context& ctx, const QuantizeJob& job) {
+  const AmaxHint& hint = job.hint;
+  if (hint.count > 0) return *std::max_element(hint.parts, hint.parts + hint.count);
+  if (job.x.elements() == 0) return 0;
   note_kernel(ctx, "amax");
   const CastKernels kernels = cast_kernels(ctx);
   const Tiling tiles = Tiling::streaming(job.x);
   // Backwards: the end of x was written last, and its start is then in cache for the cast.
-  const std::uint32_t amax = parallel_max(ctx, tiles.count(), [&](std::int64_t task) {
+  return parallel_max(ctx, tiles.count(), [&](std::int64_t task) {
     return kernels.amax_bits(part_of(job.x, tiles[tiles.count() - 1 - task]));
   });
-  return current_scale(amax, job.rule);
 }
 
-std::uint32_t encode_rows(Context& ctx, const QuantizeJob& job, float scale) {
-  note_kernel(ctx, "quantize");
-  const CastKernels kernels = cast_kernels(ctx);
-  const Tiling tiles = Tiling::streaming(job.x);
-  return parallel_max(ctx, tiles.count(), [&](std::int64_t task) {
-    return kernels.encode(part_of(job.x, tiles[task]), scale, part_of(job.codes, tiles[task]));
-  });
-}
-
-std::uint32_t encode_and_transpose(Context& ctx, const QuantizeJob& job, float scale) {
-  note_kernel(ctx, "quantize_transpose");
-  const CastKernels kernels = cast_kernels(ctx);
-  const Tiling tiles(job.x, kTransposeRows, kTransposeColumns);
-  return parallel_max(ctx, tiles.count(), [&](std::int64_t task) {
-    const Tile tile = tiles[task];
+std::uint32_t encode_both_ways(const CastKernels& kernels, const QuantizeJob& job,
+                               const Tile& whole, float scale) {
+  std::uint32_t amax = 0;
+  const Tiling parts(part_of(job.x, whole), kTransposeRows, kTransposeColumns);
+  for (std::int64_t index = 0; index < parts.count(); ++index) {
+    const Tile part = parts[index];
+    const Tile tile{whole.row + part.row, whole.column + part.column, part.rows, part.columns};
     std::uint8_t staged[kTransposeRows * kTransposeColumns];
     const Matrix codes = job.codes.data != nullptr
                              ? part_of(job.codes, tile)
                              : Matrix{staged, job.format, tile.rows, tile.columns, tile.columns};
-    const std::uint32_t amax = kernels.encode(part_of(job.x, tile), scale, codes);
+    amax = std::max(amax, kernels.encode(part_of(job.x, tile), scale, codes));
     kernels.transpose(codes, part_of(job.transposed, tile.transposed()));
+  }
+  return amax;
+}
+
+Tiling tasks_of(const QuantizeJob& job) {
+  if (job.column_sums.data != nullptr) return {job.x, kSummedRows, kSummedColumns};
+  if (job.transposed.data != nullptr) return {job.x, kTransposeRows, kTransposeColumns};
+  return Tiling::streaming(job.x);
+}
+
+// Returns the amax.
+std::uint32_t encode(Context& ctx, const QuantizeJob& job, float scale) {
+  *job.scales.data = scale;
+  if (job.x.elements() == 0) return 0;
+  const bool transposes = job.transposed.data != nullptr;
+  note_kernel(ctx, transposes ? "quantize_transpose" : "quantize");
+  const CastKernels kernels = cast_kernels(ctx);
+  const Tiling tiles = tasks_of(job);
+  return parallel_max(ctx, tiles.count(), [&](std::int64_t task) {
+    const Tile tile = tiles[task];
+    const Matrix x = part_of(job.x, tile);
+    const std::uint32_t amax = transposes ? encode_both_ways(kernels, job, tile, scale)
+                                          : kernels.encode(x, scale, part_of(job.codes, tile));
+    if (job.column_sums.data != nullptr) kernels.sum_columns(x, sums_of(job, tile));
     return amax;
   });
 }
@@ -50,11 +70,12 @@ std::uint32_t encode_and_transpose(Context& ctx, const QuantizeJob& job, float s
 
 void quantize(Context& ctx, const QuantizeJob& job) {
   const DefaultFloatEnvironment environment;
-  const bool primed = job.primed != nullptr && *job.primed != 0;
-  const float scale = primed ? *job.stored_scale : scale_from_amax(ctx, job);
-  *job.scales.data = scale;
-  const auto encode = job.transposed.data != nullptr ? encode_and_transpose : encode_rows;
-  job.observe(job.x.elements() > 0 ? encode(ctx, job, scale) : 0);
+  if (job.is_primed()) return job.observe(encode(ctx, job, *job.stored_scale));
+  const float expected = current_scale(find_amax(ctx, job), job.rule);
+  const std::uint32_t amax = encode(ctx, job, expected);
+  const float scale = current_scale(amax, job.rule);
+  if (scale != expected) encode(ctx, job, scale);  // the hint was stale
+  job.observe(amax);
 }
 
 void dequantize(Context& ctx, const DequantizeJob& job) {

@@ -10,6 +10,8 @@
 namespace amaxis::cpu {
 namespace {
 
+static_assert(kSummedRows == kScaleBlock);
+
 using Amaxes = PerLine<std::uint32_t>;
 
 class BlockCast {
@@ -17,7 +19,7 @@ class BlockCast {
   BlockCast(Context& ctx, const QuantizeJob& job)
       : job_(job),
         kernels_(block_kernels(ctx, job.x.dtype, job.format)),
-        transpose_(cast_kernels(ctx).transpose),
+        plain_(cast_kernels(ctx)),
         tiles_(job.x, kScaleBlock, kScaleBlock) {}
 
   // Returns the amax of all of x.
@@ -90,13 +92,16 @@ class BlockCast {
     // A finite value over the scale of an amax that covers it is finite.
     kernels_.encode(part_of(job_.x, tile), publish_scales(tile, amaxes), amax < kInfinityBits,
                     by_row, by_column);
-    if (transposes) transpose_(by_column, part_of(job_.transposed, tile.transposed()));
+    if (transposes) plain_.transpose(by_column, part_of(job_.transposed, tile.transposed()));
+    if (job_.column_sums.data != nullptr) {
+      plain_.sum_columns(part_of(job_.x, tile), sums_of(job_, tile));
+    }
     return amax;
   }
 
   const QuantizeJob& job_;
   const BlockKernels kernels_;
-  const decltype(CastKernels::transpose) transpose_;
+  const CastKernels plain_;
   const Tiling tiles_;
   Tensor whole_lines_;  // the amaxes of x's rows, then those of its columns
 };

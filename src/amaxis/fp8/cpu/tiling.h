@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "amaxis/core/cpu/parallel.h"
-#include "amaxis/core/internal/matrix.h"
+#include "amaxis/fp8/internal/backend.h"
 
 namespace amaxis::cpu {
 
@@ -23,6 +23,11 @@ inline Matrix part_of(const Matrix& matrix, const Tile& tile) {
   const std::int64_t offset = tile.row * matrix.row_stride + tile.column;
   return {static_cast<std::byte*>(matrix.data) + offset * size_of(matrix.dtype), matrix.dtype,
           tile.rows, tile.columns, matrix.row_stride};
+}
+
+// Where the column sums of a tile of kSummedRows go.
+inline float* sums_of(const QuantizeJob& job, const Tile& tile) {
+  return job.column_sums.row<float>(tile.row / kSummedRows) + tile.column;
 }
 
 // Cuts a matrix that is not empty into one tile per task.

@@ -19,23 +19,45 @@ inline Tally* tally_of(const Context& ctx) {
   return reinterpret_cast<Tally*>(zeroed_words(ctx));
 }
 
+__device__ __forceinline__ bool is_primed(const std::int32_t* primed) {
+  return primed != nullptr && *primed != 0;
+}
+
 __device__ __forceinline__ void merge_block_amax(float amax, std::uint32_t* total) {
   amax = block_reduce(amax, MaxKeepingNan{});
   if (threadIdx.x == 0) atomicMax(total, __float_as_uint(amax));
 }
 
-// Every thread calls this last. It is true in one thread of the last block, which alone has the
-// whole tensor's amax, and knows that no block will read the tally again.
-__device__ __forceinline__ bool finish_cast(const QuantizeJob& job, float amax, Tally* tally) {
+// The scale of a cast per tensor. The whole block calls this.
+__device__ __forceinline__ float tensor_scale(const QuantizeJob& job, const Tally* tally) {
+  if (job.is_primed()) return *job.stored_scale;
+  if (job.hint.count == 0) return current_scale(tally->first_pass_amax, job.rule);
+  std::uint32_t amax = 0;
+  for (std::int64_t part = threadIdx.x; part < job.hint.count; part += blockDim.x) {
+    amax = max(amax, job.hint.parts[part]);
+  }
+  return current_scale(block_reduce(amax, Max{}), job.rule);
+}
+
+// `is_last` holds in one thread of the last block, which alone has the whole tensor's amax, and
+// knows that the other blocks have written everything and will not read the tally again.
+struct CastEnd {
+  bool is_last = false;
+  std::uint32_t amax = 0;
+};
+
+// Every thread calls this when its tiles are cast.
+__device__ __forceinline__ CastEnd finish_cast(const QuantizeJob& job, float amax, Tally* tally) {
   merge_block_amax(amax, &tally->cast_amax);
-  if (threadIdx.x != 0) return false;
+  if (threadIdx.x != 0) return {};
   __threadfence();
-  if (atomicAdd(&tally->finished_blocks, 1u) != gridDim.x - 1) return false;
+  if (atomicAdd(&tally->finished_blocks, 1u) != gridDim.x - 1) return {};
   __threadfence();
-  job.observe(atomicExch(&tally->cast_amax, 0u));
+  const std::uint32_t whole = atomicExch(&tally->cast_amax, 0u);
+  job.observe(whole);
   tally->first_pass_amax = 0;
   tally->finished_blocks = 0;
-  return true;
+  return {true, whole};
 }
 
 }  // namespace amaxis::cuda

@@ -1,6 +1,7 @@
 // One read of x gives the codes, their transposed copy and the amax. A scale that depends on x
-// itself needs a pass before that, which returns at once when the role is primed.
+// itself needs a hint, or a pass before that, which returns at once when the role is primed.
 #include "amaxis/fp8/cuda/cast_tally.h"
+#include "amaxis/fp8/cuda/column_sums.h"
 #include "amaxis/fp8/cuda/encoder.h"
 #include "amaxis/fp8/cuda/transposed_tile.h"
 
@@ -9,10 +10,6 @@ namespace {
 
 template <class T>
 using TilingOf = Tiling<kVectorWidth<T>>;
-
-__device__ bool is_primed(const std::int32_t* primed) {
-  return primed != nullptr && *primed != 0;
-}
 
 template <class T>
 __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
@@ -33,30 +30,65 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
   merge_block_amax(amax, &tally->first_pass_amax);
 }
 
+// One block's cast of a tile, with its shared memory.
 template <class T, DType Format>
-__global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
-    quantize_kernel(QuantizeJob job, Planes planes, TilingOf<T> tiling, Tally* tally) {
-  constexpr int kCodeWords = kVectorWidth<T> / 4;
-  __shared__ TransposedTile<kCodeWords> transposer;
-  const Divisor divisor(is_primed(job.primed) ? *job.stored_scale
-                                              : current_scale(tally->first_pass_amax, job.rule));
-  float amax = 0.0f;
-  for (std::int64_t index = blockIdx.x; index < tiling.count; index += gridDim.x) {
-    const Corner tile = tiling.tile(index);
-    const Corner patch = tiling.own_patch(tile);
+class TileCast {
+ public:
+  // The whole block calls this. Raises `amax`. `sums` is skipped if its data is null.
+  __device__ __forceinline__ void run(const Planes& planes, const Matrix& sums, Corner tile,
+                                      const Divisor& divisor, float& amax) {
+    const Corner patch = TilingOf<T>::own_patch(tile);
     const std::int64_t byte = patch.column * std::int64_t{sizeof(T)};
+    const bool inside = planes.x.remaining(patch.row, byte) > 0;
+    Patch<4> raw = {};
+    if (inside) raw = load_patch<4>(planes.x, patch.row, byte);
+    if (sums.data != nullptr) {
+      summer_.store(sums, tile,
+                    [&](int row, int column) { return Values<T>(raw.rows[row]).value[column]; });
+    }
     Patch<kCodeWords> codes = {};
-    if (planes.x.remaining(patch.row, byte) > 0) {
-      const Patch<4> raw = load_patch<4>(planes.x, patch.row, byte);
+    if (inside) {
 #pragma unroll
       for (int i = 0; i < kPatchRows; ++i) {
         codes.rows[i] = encode_vector<T, Format>(raw.rows[i], divisor, amax);
       }
       store_patch(planes.codes, patch.row, patch.column, codes);
     }
-    if (planes.transposed.rows > 0) transposer.store(planes.transposed, tile, codes);
+    if (planes.transposed.rows > 0) transposer_.store(planes.transposed, tile, codes);
   }
-  if (finish_cast(job, amax, tally)) *job.scales.data = divisor.scale();
+
+ private:
+  static constexpr int kCodeWords = kVectorWidth<T> / 4;
+
+  TransposedTile<kCodeWords> transposer_;
+  ColumnSums<kVectorWidth<T>> summer_;
+};
+
+template <class T, DType Format>
+__global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
+    quantize_kernel(QuantizeJob job, Planes planes, TilingOf<T> tiling, Tally* tally) {
+  __shared__ TileCast<T, Format> cast;
+  __shared__ float true_scale;
+  const Divisor divisor(tensor_scale(job, tally));
+  float amax = 0.0f;
+  for (std::int64_t index = blockIdx.x; index < tiling.count; index += gridDim.x) {
+    cast.run(planes, job.column_sums, tiling.tile(index), divisor, amax);
+  }
+  const CastEnd end = finish_cast(job, amax, tally);
+  if (threadIdx.x == 0) {
+    const bool follows_amax = end.is_last && !job.is_primed();
+    true_scale = follows_amax ? current_scale(end.amax, job.rule) : divisor.scale();
+    if (end.is_last) *job.scales.data = true_scale;
+  }
+  __syncthreads();
+  if (true_scale == divisor.scale()) return;
+
+  // The hint was stale. That is rare, so the last block casts again alone, and no step pays for a
+  // launch that might.
+  const Divisor corrected(true_scale);
+  for (std::int64_t index = 0; index < tiling.count; ++index) {
+    cast.run(planes, {}, tiling.tile(index), corrected, amax);
+  }
 }
 
 template <class T>
@@ -67,23 +99,25 @@ TilingOf<T> tiling_of(const Plane& x) {
 // Where only the order of the elements matters, contiguous matrices are cut into rows one tile
 // wide. Then each tile is one run of memory, and odd or narrow shapes cost nothing.
 template <class T>
-Planes planes_of(const Matrix& x, const Matrix& codes, const Matrix& transposed) {
-  if (transposed.data == nullptr && x.is_contiguous() && codes.is_contiguous()) {
+Planes planes_of(const QuantizeJob& job) {
+  const bool needs_shape = job.transposed.data != nullptr || job.column_sums.data != nullptr;
+  if (!needs_shape && job.x.is_contiguous() && job.codes.is_contiguous()) {
     constexpr int kColumns = TilingOf<T>::kColumns;
-    return {.x = refolded_plane_of(x, kColumns), .codes = refolded_plane_of(codes, kColumns)};
+    return {.x = refolded_plane_of(job.x, kColumns),
+            .codes = refolded_plane_of(job.codes, kColumns)};
   }
-  return {plane_of(x), plane_of(codes), plane_of(transposed)};
+  return {plane_of(job.x), plane_of(job.codes), plane_of(job.transposed)};
 }
 
 template <class T>
 void quantize_as(Context& ctx, const QuantizeJob& job) {
   Tally* tally = tally_of(ctx);
-  if (job.x.elements() > 0) {
-    const Plane x = planes_of<T>(job.x, {}, {}).x;
+  if (job.x.elements() > 0 && job.hint.count == 0) {
+    const Plane x = planes_of<T>({.x = job.x}).x;
     const TilingOf<T> tiling = tiling_of<T>(x);
     launch(ctx, "fp8_amax", amax_kernel<T>, tiling.launch_shape(ctx), x, tiling, job.primed, tally);
   }
-  const Planes planes = planes_of<T>(job.x, job.codes, job.transposed);
+  const Planes planes = planes_of<T>(job);
   const TilingOf<T> tiling = tiling_of<T>(planes.x);
   const auto kernel =
       job.format == DType::e4m3 ? quantize_kernel<T, DType::e4m3> : quantize_kernel<T, DType::e5m2>;

@@ -2,6 +2,7 @@
 // per row span many tiles, and need a pass before that.
 #include "amaxis/core/tensor.h"
 #include "amaxis/fp8/cuda/cast_tally.h"
+#include "amaxis/fp8/cuda/column_sums.h"
 #include "amaxis/fp8/cuda/square_patch.h"
 #include "amaxis/fp8/cuda/transposed_tile.h"
 #include "amaxis/fp8/internal/block_cast.h"
@@ -90,11 +91,16 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor)
                            const std::uint32_t* whole_lines, Tally* tally) {
   __shared__ TileDivisors divisors;
   __shared__ TransposedTile<kCodeWords> transposer;
+  __shared__ ColumnSums<kPatchSide> summer;
   float tensor_amax = 0.0f;
   for (std::int64_t index = blockIdx.x; index < tiling.count; index += gridDim.x) {
     const Corner tile = tiling.tile(index);
     const Corner corner = SquareTiling::own_patch(tile);
     const SquarePatch<T> patch(planes.x, corner);
+    if (job.column_sums.data != nullptr) {
+      summer.store(job.column_sums, tile,
+                   [&](int row, int column) { return patch.at(row, column); });
+    }
     const OwnLine line(job.x, tile);
     const float amax = amax_for(line, patch, job.scales.per, whole_lines);
     tensor_amax = hw::max_keeping_nan(tensor_amax, amax);

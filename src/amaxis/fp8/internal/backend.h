@@ -9,6 +9,17 @@
 
 namespace amaxis {
 
+/// A tensor's amax as the kernel that wrote the tensor saw it: the largest of these FP32 magnitude
+/// bits. The cast sees the true amax anyway, and casts again if the hint gave another scale. So a
+/// stale hint costs time, and never changes a result.
+struct AmaxHint {
+  const std::uint32_t* parts = nullptr;
+  std::int64_t count = 0;
+};
+
+/// Rows of x for each row of `QuantizeJob::column_sums`.
+constexpr std::int64_t kSummedRows = 128;
+
 /// `x` may be empty: then the scale is still written and `carried` still merged, but `x` is not
 /// observed.
 struct QuantizeJob {
@@ -26,6 +37,10 @@ struct QuantizeJob {
   ScaleRule rule{};
   const std::int32_t* primed = nullptr;
   const float* stored_scale = nullptr;
+  AmaxHint hint{};  // if given, a scale per tensor needs no pass of its own for the amax
+
+  // If its data is set, FP32 [⌈rows / kSummedRows⌉, columns]: sums of x's rows in a fixed order.
+  Matrix column_sums{};
 
   Observation* observation = nullptr;  // if set, x's observation merges into it
   bool replace_observation = false;    // or replaces it
@@ -34,6 +49,8 @@ struct QuantizeJob {
   // the cast of the input, which saves a launch.
   const Observation* carried = nullptr;
   Observation* carried_into = nullptr;
+
+  AMAXIS_PORTABLE bool is_primed() const { return primed != nullptr && *primed != 0; }
 
   /// One thread calls this when all of x is cast.
   AMAXIS_PORTABLE void observe(std::uint32_t amax_bits) const {
