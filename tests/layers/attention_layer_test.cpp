@@ -1,6 +1,7 @@
 // The Attention layer over a SequencePlan.
 #include <array>
 
+#include "amaxis/layers/rms_norm.h"
 #include "layers/attention_layer_reference.h"
 #include "layers/linear_fixture.h"
 #include "support/matrices.h"
@@ -123,6 +124,35 @@ TEST_P(DenseAttentionLayer, Fp8StaysCloseAndBothProjectionsOwnTheirState) {
       EXPECT_NE(state_of(layer)[0].scales, state_of(layer)[1].scales);
     }
   }
+}
+
+TEST_P(DenseAttentionLayer, AnInputNormEqualsANormBeforeTheLayer) {
+  const WeightSet weights = draw_weights(grouped_);
+  const Tensor gain = random(f32, {kWidth}, 9);
+  Attention::Weights with_norm = views_of(weights);
+  with_norm.input_norm = gain;
+  Attention fused(ctx(), kDelayed, "attention", with_norm, grouped_);
+  Attention plain(ctx(), kDelayed, "attention", views_of(weights), grouped_);
+  const SequencePlan sequences = plan();
+  const auto run = [&](Attention& layer) -> Results {
+    const bool has_norm = &layer == &fused;
+    const Tensor x = inputs();
+    const Tensor dy = upstream();
+    const Tensor dqkv = poisoned(f32, weights[0].shape());
+    const Tensor dgain = poisoned(f32, gain.shape());
+    if (!has_norm) rms_norm(ctx(), x, gain, x);
+    layer.backward(ctx(), sequences, layer.forward(ctx(), sequences, x, x), dy,
+                   {.input = dy, .qkv = dqkv, .input_norm = has_norm ? Output(dgain) : Output()});
+    if (!has_norm) rms_norm_backward(ctx(), inputs(), gain, dy, {.input = dy, .weight = dgain});
+    StepHooks(ctx(), {&layer}).after_step(ctx());
+    return {floats(x), floats(dy), floats(dqkv), floats(dgain)};
+  };
+  for (int step = 0; step < 2; ++step) {
+    EXPECT_EQ(run(fused), run(plain));
+    EXPECT_TRUE(state_of(fused) == state_of(plain));
+  }
+  with_norm.input_norm = weights[4];
+  EXPECT_REFUSED(fused.rebind(ctx(), with_norm), "weights.input_norm", "[24]", "[8]");
 }
 
 TEST_P(DenseAttentionLayer, EvaluateGivesForwardsOutputAndChangesNoState) {

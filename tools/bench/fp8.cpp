@@ -1,10 +1,11 @@
-// Casts, products and the Linear layer, on BF16 tensors.
+// Casts, products and the Linear and Mlp layers, on BF16 tensors.
 
 #include "amaxis/core/copy.h"
 #include "amaxis/fp8/advance.h"
 #include "amaxis/fp8/quantize.h"
 #include "amaxis/fp8/scaled_mm.h"
-#include "amaxis/layers/linear.h"
+#include "amaxis/layers/mlp.h"
+#include "amaxis/layers/swiglu.h"
 #include "amaxis/optim_hooks/step_hooks.h"
 #include "bench/benchmark.h"
 
@@ -95,6 +96,62 @@ void time_linear(Bench& bench) {
   });
 }
 
+// The tensors of a pre-norm MLP under delayed scaling.
+struct MlpWork {
+  explicit MlpWork(Bench& bench)
+      : x(random_matrix(bench, "tokens", "width")),
+        dy(random_matrix(bench, "tokens", "width")),
+        gain(bench.random(DType::bf16, {bench.size("width")})),
+        gate_up(bench.random(DType::bf16, {2 * bench.size("hidden"), bench.size("width")})),
+        down(random_matrix(bench, "width", "hidden")),
+        y(bench.ctx(), DType::bf16, x.shape()),
+        d_gate_up(bench.ctx(), DType::bf16, gate_up.shape()),
+        d_down(bench.ctx(), DType::bf16, down.shape()) {}
+
+  Work work() const { return {.flops = 6 * x.size(0) * (gate_up.elements() + down.elements())}; }
+
+  Recipe recipe{{.scaling = Scaling::delayed}};
+  Tensor x, dy, gain, gate_up, down;
+  Tensor y;  // and then dx
+  Tensor d_gate_up, d_down;
+};
+
+void time_mlp(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const MlpWork mlp(bench);
+  Mlp layer(ctx, mlp.recipe, "mlp", {.gate_up = mlp.gate_up, .down = mlp.down, .norm = mlp.gain});
+  StepHooks hooks(ctx, {&layer});
+  bench.measure(mlp.work(), [&] {
+    layer.backward(ctx, layer.forward(ctx, mlp.x, mlp.y), mlp.dy,
+                   {.input = mlp.y, .gate_up = mlp.d_gate_up, .down = mlp.d_down});
+    hooks.after_step(ctx);
+  });
+}
+
+void time_mlp_separate(Bench& bench) {
+  Context& ctx = bench.ctx();
+  const MlpWork mlp(bench);
+  const std::int64_t size = bench.size("hidden");
+  const Tensor normed(ctx, DType::bf16, mlp.x.shape());
+  const Tensor both(ctx, DType::bf16, {bench.size("tokens"), 2 * size});
+  const Tensor hidden(ctx, DType::bf16, {bench.size("tokens"), size});
+  const TensorView gate = both.slice(1, 0, size);
+  const TensorView up = both.slice(1, size, 2 * size);
+  Linear gate_up(ctx, mlp.recipe, "gate_up", mlp.gate_up);
+  Linear down(ctx, mlp.recipe, "down", mlp.down);
+  StepHooks hooks(ctx, {&gate_up, &down});
+  bench.measure(mlp.work(), [&] {
+    rms_norm(ctx, mlp.x, mlp.gain, normed);
+    const Linear::Saved saved = gate_up.forward(ctx, normed, both);
+    swiglu(ctx, gate, up, hidden);
+    down.backward(ctx, down.forward(ctx, hidden, mlp.y), mlp.dy, {hidden, mlp.d_down});
+    swiglu_backward(ctx, gate, up, hidden, {gate, up});
+    gate_up.backward(ctx, saved, both, {normed, mlp.d_gate_up});
+    rms_norm_backward(ctx, mlp.x, mlp.gain, normed, {.input = mlp.y});
+    hooks.after_step(ctx);
+  });
+}
+
 }  // namespace
 
 std::vector<Benchmark> fp8_benchmarks() {
@@ -103,6 +160,8 @@ std::vector<Benchmark> fp8_benchmarks() {
       {"m", 2048, 8192, 64}, {"n", 2048, 8192, 64}, {"k", 2048, 8192, 64}};
   const std::vector<Dimension> layer{
       {"tokens", 2048, 16384, 64}, {"in", 1024, 8192, 32}, {"out", 4096, 8192, 128}};
+  const std::vector<Dimension> mlp{
+      {"tokens", 2048, 16384, 32}, {"width", 256, 4096, 32}, {"hidden", 768, 14336, 32}};
   constexpr bool kGpuOnly = true;
   return {
       {"copy", time_copy, cast},
@@ -115,6 +174,8 @@ std::vector<Benchmark> fp8_benchmarks() {
       {"linear_current", time_linear<Scaling::current>, layer},
       {"linear_rowwise", time_linear<Scaling::rowwise>, layer},
       {"linear_block", time_linear<Scaling::block>, layer},
+      {"mlp", time_mlp, mlp},
+      {"mlp_separate", time_mlp_separate, mlp},
   };
 }
 

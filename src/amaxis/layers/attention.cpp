@@ -7,6 +7,8 @@
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/cached_pass.h"
 #include "amaxis/layers/internal/composite.h"
+#include "amaxis/layers/internal/normed_projection.h"
+#include "amaxis/layers/internal/operand.h"
 
 namespace amaxis {
 namespace {
@@ -55,6 +57,7 @@ Geometry check_geometry(const Check& check, const Attention::Weights& weights,
   check_optional_vector(check, "weights.out_bias", weights.out_bias, weights.out.size(0));
   check_optional_vector(check, "weights.q_norm", weights.q_norm, geometry.size);
   check_optional_vector(check, "weights.k_norm", weights.k_norm, geometry.size);
+  check_optional_vector(check, "weights.input_norm", weights.input_norm, weights.qkv.size(1));
   check_epsilon(check, "norm_epsilon", options.norm_epsilon);
   check_scale(check, options.scale, geometry.size);
   flash::Layout unused;
@@ -96,6 +99,7 @@ struct Attention::Impl {
                        [&] { return Rope(ctx, geometry.size, *options.rope); });
   }
 
+  NormedProjection normed_qkv() { return {qkv, weights.input_norm, options.norm_epsilon}; }
   CacheShape cache_shape() const { return {geometry.kv_heads, geometry.size, geometry.size}; }
   PagedOptions paged_options() const {
     return {
@@ -123,7 +127,7 @@ struct Attention::Impl {
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
     check_apart_from_weights(check, "y", y.tensor,
                              {weights.qkv, weights.out, weights.qkv_bias, weights.out_bias,
-                              weights.q_norm, weights.k_norm});
+                              weights.q_norm, weights.k_norm, weights.input_norm});
     check.all_apart({{"y", y.tensor}}, {{"cache", batch.cache.k}, {"cache", batch.cache.v}});
 
     Saved saved;
@@ -136,7 +140,7 @@ struct Attention::Impl {
     saved.attended_ = Tensor(ctx, x.dtype(), {tokens, geometry.heads, geometry.size});
     if (training) saved.lse_ = Tensor(ctx, DType::f32, {tokens, geometry.heads});
 
-    saved.qkv_ = project(ctx, qkv, input, merge_heads(all), training);
+    saved.qkv_ = normed_qkv().forward(ctx, input, merge_heads(all), training, saved.x_);
     if (weights.q_norm)
       saved.q_before_norm_ =
           normalize_heads(ctx, geometry.q(all), weights.q_norm, options.norm_epsilon);
@@ -176,7 +180,8 @@ struct Attention::Impl {
                             {"gradients.qkv_bias", weights.qkv_bias, gradients.qkv_bias},
                             {"gradients.out_bias", weights.out_bias, gradients.out_bias},
                             {"gradients.q_norm", weights.q_norm, gradients.q_norm},
-                            {"gradients.k_norm", weights.k_norm, gradients.k_norm}},
+                            {"gradients.k_norm", weights.k_norm, gradients.k_norm},
+                            {"gradients.input_norm", weights.input_norm, gradients.input_norm}},
                            dy, gradients.input,
                            {{"cache", batch.cache.k},
                             {"cache", batch.cache.v},
@@ -207,7 +212,8 @@ struct Attention::Impl {
     if (weights.k_norm)
       normalize_heads_backward(ctx, saved.k_before_norm_, weights.k_norm, options.norm_epsilon,
                                geometry.k(d_all), gradients.k_norm);
-    qkv.backward(ctx, saved.qkv_, merge_heads(d_all), {dx, gradients.qkv, gradients.qkv_bias});
+    normed_qkv().backward(ctx, saved.qkv_, saved.x_, matrix_of(merge_heads(d_all)),
+                          {dx, gradients.qkv, gradients.qkv_bias}, gradients.input_norm);
   }
 
   void attend_backward(Context& ctx, const Batch& batch, const Saved& saved, const TensorView& dout,
@@ -282,14 +288,16 @@ void Attention::backward(Context& ctx, const PagedPlan& plan, const KeyValue& ca
 void Attention::rebind(Context& ctx, const Weights& weights) {
   const Check check(ctx, "rebind", impl_->name);
   const Weights& old = impl_->weights;
-  check_same_shapes(check,
-                    {{"weights.qkv", weights.qkv},
-                     {"weights.out", weights.out},
-                     {"weights.qkv_bias", weights.qkv_bias},
-                     {"weights.out_bias", weights.out_bias},
-                     {"weights.q_norm", weights.q_norm},
-                     {"weights.k_norm", weights.k_norm}},
-                    {old.qkv, old.out, old.qkv_bias, old.out_bias, old.q_norm, old.k_norm});
+  check_same_shapes(
+      check,
+      {{"weights.qkv", weights.qkv},
+       {"weights.out", weights.out},
+       {"weights.qkv_bias", weights.qkv_bias},
+       {"weights.out_bias", weights.out_bias},
+       {"weights.q_norm", weights.q_norm},
+       {"weights.k_norm", weights.k_norm},
+       {"weights.input_norm", weights.input_norm}},
+      {old.qkv, old.out, old.qkv_bias, old.out_bias, old.q_norm, old.k_norm, old.input_norm});
   check_geometry(check, weights, impl_->options);
   impl_->qkv.rebind(ctx, weights.qkv, weights.qkv_bias);
   impl_->out.rebind(ctx, weights.out, weights.out_bias);

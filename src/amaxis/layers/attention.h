@@ -14,14 +14,15 @@ namespace amaxis {
 /// optional RMSNorm of each head, and then RoPE.
 class Attention final : public Layer {
  public:
-  /// Borrowed, in any float types. The head size D follows from `qkv`. The last four are optional.
+  /// Borrowed, in any float types. The head size D follows from `qkv`. The last five are optional.
   struct Weights {
-    TensorView qkv{};       ///< [(H + 2 Hkv) D, width]: the rows of q, then k, then v
-    TensorView out{};       ///< [width, H D]
-    TensorView qkv_bias{};  ///< [(H + 2 Hkv) D]
-    TensorView out_bias{};  ///< [width]
-    TensorView q_norm{};    ///< [D]
-    TensorView k_norm{};    ///< [D]
+    TensorView qkv{};         ///< [(H + 2 Hkv) D, width]: the rows of q, then k, then v
+    TensorView out{};         ///< [width, H D]
+    TensorView qkv_bias{};    ///< [(H + 2 Hkv) D]
+    TensorView out_bias{};    ///< [width]
+    TensorView q_norm{};      ///< [D]
+    TensorView k_norm{};      ///< [D]
+    TensorView input_norm{};  ///< [width]: an RMSNorm of x, fused with its cast as in NormLinear
   };
 
   struct Options {
@@ -44,6 +45,7 @@ class Attention final : public Layer {
     friend class Attention;
     Linear::Saved qkv_;
     Linear::Saved out_;
+    Tensor x_;      // only with an input norm
     Tensor heads_;  // [tokens, H + 2 Hkv, D], as attention read them
     Tensor q_before_norm_;
     Tensor k_before_norm_;
@@ -68,6 +70,7 @@ class Attention final : public Layer {
     /// that appended earlier tokens, whose backward passes come later. Without it, those tokens
     /// count as constants.
     KeyValue cache{};
+    Output input_norm{};
   };
 
   Attention(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,

@@ -8,6 +8,7 @@
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/delta_gates.h"
 #include "amaxis/layers/internal/delta_geometry.h"
+#include "amaxis/layers/internal/normed_projection.h"
 #include "amaxis/layers/rms_norm.h"
 #include "amaxis/layers/short_conv.h"
 #include "amaxis/layers/swiglu.h"
@@ -126,10 +127,10 @@ struct GatedDelta::Impl {
     mix(ctx, plan, state, training, kept);
 
     kept.normalized = empty_like(ctx, kept.mixed);
-    const Tensor gated(ctx, x.dtype(), {plan.tokens(), geometry.v_columns()});
     rms_norm(ctx, kept.mixed, weights.norm, kept.normalized, {options.norm_epsilon});
-    (is_kda() ? glu : swiglu)(ctx, z_of(kept), merge_heads(kept.normalized), gated);
-    kept.out_pass = project(ctx, out, gated, output, training);
+    const GatedRows gated{is_kda() ? GateFunction::sigmoid : GateFunction::silu,
+                          strided_matrix(z_of(kept)), strided_matrix(merge_heads(kept.normalized))};
+    kept.out_pass = out.forward_from(ctx, gated, output, training);
     return kept;
   }
 

@@ -6,7 +6,6 @@
 #include "amaxis/fp8/internal/launch.h"
 #include "amaxis/layers/internal/linear_products.h"
 #include "amaxis/layers/internal/linear_replay.h"
-#include "amaxis/layers/internal/row_sums.h"
 
 namespace amaxis {
 namespace {
@@ -67,12 +66,55 @@ struct Linear::Impl {
     return Destination{matrix, output.accumulates};
   }
 
-  CastBuffers forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
+  Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
     const Check check = begin(ctx, training ? "forward" : "evaluate");
     const Matrix input = check.input("x", x).floating().last_axis(masters.inputs()).rows();
     const Destination output = *result(check, "y", y, x.shape().with(-1, masters.outputs()));
     check.apart("y", y.tensor, "x", x);
-    return products.forward(ctx, input, masters.bias_row, output, training);
+    return project(ctx, input, x.shape(), output, training);
+  }
+
+  Saved project(Context& ctx, const Source& x, const Shape& shape, const Destination& y,
+                bool training) {
+    CastBuffers cast = products.forward(ctx, x, masters.bias_row, y, training);
+    if (!training) return {};
+    Saved saved;
+    saved.x_ = std::move(cast.values);
+    saved.x_transposed_ = std::move(cast.transposed);
+    saved.x_scale_ = std::move(cast.scale);
+    saved.x_transposed_scale_ = std::move(cast.transposed_scale);
+    saved.x_shape_ = shape;
+    saved.x_dtype_ = x.matrix().dtype;
+    saved.layer_version_ = version;
+    saved.version_ = *version;
+    return saved;
+  }
+
+  // `dy` is absent if the gradient is not in memory.
+  LinearGradients check_gradients(const Check& check, const Saved& saved, const TensorView& dy,
+                                  const Gradients& gradients) const {
+    if (gradients.bias && !masters.bias) {
+      check.refuse("gradients.bias", "none, as the layer has no bias", "a tensor");
+    }
+    const auto wanted = [&](std::string_view argument, const Output& output, const Shape& shape) {
+      check.apart(argument, output.tensor, "dy", dy);
+      return output ? result(check, argument, output, shape) : std::nullopt;
+    };
+    const auto& [dx, dw, db] = gradients;
+    const LinearGradients results{wanted("gradients.input", dx, saved.x_shape_),
+                                  wanted("gradients.weight", dw, masters.weight.shape()),
+                                  wanted("gradients.bias", db, {masters.outputs()})};
+    check.apart("gradients.weight", dw.tensor, "gradients.input", dx.tensor);
+    check.apart("gradients.bias", db.tensor, "gradients.input", dx.tensor);
+    check.apart("gradients.bias", db.tensor, "gradients.weight", dw.tensor);
+    return results;
+  }
+
+  void backward(Context& ctx, const Saved& saved, const Source& dy,
+                const LinearGradients& gradients) {
+    const Operand x({saved.x_, saved.x_transposed_, saved.x_scale_, saved.x_transposed_scale_},
+                    scale_per(products.state.recipe(), Role::input));
+    products.backward(ctx, x, saved.x_dtype_, dy, gradients);
   }
 
   void check_saved(const Check& check, const Saved& saved) const {
@@ -105,17 +147,7 @@ Linear& Linear::operator=(Linear&&) noexcept = default;
 Linear::~Linear() = default;
 
 Linear::Saved Linear::forward(Context& ctx, const TensorView& x, const Output& y) {
-  CastBuffers cast = impl_->forward(ctx, x, y, /*training=*/true);
-  Saved saved;
-  saved.x_ = std::move(cast.values);
-  saved.x_transposed_ = std::move(cast.transposed);
-  saved.x_scale_ = std::move(cast.scale);
-  saved.x_transposed_scale_ = std::move(cast.transposed_scale);
-  saved.x_shape_ = x.shape();
-  saved.x_dtype_ = x.dtype();
-  saved.layer_version_ = impl_->version;
-  saved.version_ = *impl_->version;
-  return saved;
+  return impl_->forward(ctx, x, y, /*training=*/true);
 }
 
 void Linear::evaluate(Context& ctx, const TensorView& x, const Output& y) {
@@ -125,30 +157,24 @@ void Linear::evaluate(Context& ctx, const TensorView& x, const Output& y) {
 void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
                       const Gradients& gradients) {
   const Check check = impl_->begin(ctx, "backward");
-  const Masters& masters = impl_->masters;
   impl_->check_saved(check, saved);
-  const Shape y_shape = saved.x_shape_.with(-1, masters.outputs());
+  const Shape y_shape = saved.x_shape_.with(-1, impl_->masters.outputs());
   const Matrix grad = check.input("dy", dy).floating().shape(y_shape).rows();
-  if (gradients.bias && !masters.bias) {
-    check.refuse("gradients.bias", "none, as the layer has no bias", "a tensor");
-  }
+  impl_->backward(ctx, saved, grad, impl_->check_gradients(check, saved, dy, gradients));
+}
 
-  const auto wanted = [&](std::string_view argument, const Output& output, const Shape& shape) {
-    check.apart(argument, output.tensor, "dy", dy);
-    return output ? impl_->result(check, argument, output, shape) : std::nullopt;
-  };
-  const auto dx = wanted("gradients.input", gradients.input, saved.x_shape_);
-  const auto dw = wanted("gradients.weight", gradients.weight, masters.weight.shape());
-  const auto db = wanted("gradients.bias", gradients.bias, {masters.outputs()});
-  check.apart("gradients.weight", gradients.weight.tensor, "gradients.input",
-              gradients.input.tensor);
-  check.apart("gradients.bias", gradients.bias.tensor, "gradients.input", gradients.input.tensor);
-  check.apart("gradients.bias", gradients.bias.tensor, "gradients.weight", gradients.weight.tensor);
+Linear::Saved Linear::forward_from(Context& ctx, const Source& x, const Output& y, bool training) {
+  const Check check = impl_->begin(ctx, training ? "forward" : "evaluate");
+  const Matrix input = x.matrix();
+  const Destination output = *impl_->result(check, "y", y, {input.rows, impl_->masters.outputs()});
+  return impl_->project(ctx, x, {input.rows, input.columns}, output, training);
+}
 
-  const Operand x({saved.x_, saved.x_transposed_, saved.x_scale_, saved.x_transposed_scale_},
-                  scale_per(scaling().recipe(), Role::input));
-  impl_->products.backward(ctx, x, saved.x_dtype_, grad, dx, dw);
-  if (db) sum_rows(ctx, grad, *db);
+void Linear::backward_from(Context& ctx, const Saved& saved, const Source& dy,
+                           const Gradients& gradients) {
+  const Check check = impl_->begin(ctx, "backward");
+  impl_->check_saved(check, saved);
+  impl_->backward(ctx, saved, dy, impl_->check_gradients(check, saved, {}, gradients));
 }
 
 bool Linear::accepts(const Saved& saved) const {
@@ -172,9 +198,16 @@ void Linear::weights_replaced(Context& ctx) {
 }
 
 void Linear::refresh_weight(Context& ctx) {
+  refresh_weight(ctx, {});
+}
+
+void Linear::refresh_weight(Context& ctx, const AmaxHint& hint) {
   impl_->begin(ctx, "refresh_weight");
+  WeightCache& cache = impl_->products.weight_cache;
+  // A wrong hint is slow, so none is taken for weights that are known to have been edited.
+  const bool edited = !cache.is_fresh();
   weights_changed();
-  impl_->products.weight_cache.refresh(ctx, impl_->products.state);
+  cache.refresh(ctx, impl_->products.state, edited ? AmaxHint{} : hint);
 }
 
 void Linear::rebind(Context& ctx, const TensorView& weight, const TensorView& bias) {

@@ -11,6 +11,8 @@
 namespace amaxis {
 
 class HealthProbe;
+class Source;
+struct AmaxHint;
 
 /// `y = x Wᵀ + b`, with all three products on FP8 operands. It borrows the master weights, and owns
 /// its scaling state and a copy of W that is cast once per optimizer step.
@@ -89,8 +91,12 @@ class Linear final : public Layer {
 
   std::vector<Linear*> linears() override { return {this}; }
 
-  /// For the library's own hooks; not part of the API.
+  /// For the library's own layers and hooks; not part of the API.
   HealthProbe& health_probe();
+  Saved forward_from(Context& ctx, const Source& x, const Output& y, bool training);
+  void backward_from(Context& ctx, const Saved& saved, const Source& dy,
+                     const Gradients& gradients);
+  void refresh_weight(Context& ctx, const AmaxHint& hint);
 
  private:
   struct Impl;

@@ -114,6 +114,10 @@ namespace amaxis::cpu {
 HWY_EXPORT(rms_norm_rows);
 HWY_EXPORT(rms_norm_backward_rows);
 
+void rms_norm_in_task(const Context& ctx, const RmsNormJob& job) {
+  AMAXIS_CPU_KERNEL(ctx, rms_norm_rows)(job, 0, job.x.rows);
+}
+
 void rms_norm(Context& ctx, const RmsNormJob& job) {
   note_kernel(ctx, "rms_norm");
   const auto kernel = AMAXIS_CPU_KERNEL(ctx, rms_norm_rows);

@@ -72,6 +72,14 @@ namespace amaxis::cpu {
 HWY_EXPORT(swiglu_rows);
 HWY_EXPORT(swiglu_backward_rows);
 
+void swiglu_in_task(const Context& ctx, const SwigluJob& job) {
+  AMAXIS_CPU_KERNEL(ctx, swiglu_rows)(job, 0, job.gate.rows);
+}
+
+void swiglu_backward_in_task(const Context& ctx, const SwigluBackwardJob& job) {
+  AMAXIS_CPU_KERNEL(ctx, swiglu_backward_rows)(job, 0, job.gate.rows);
+}
+
 void swiglu(Context& ctx, const SwigluJob& job) {
   note_kernel(ctx, "swiglu");
   const auto kernel = AMAXIS_CPU_KERNEL(ctx, swiglu_rows);

@@ -1,7 +1,9 @@
 #include "amaxis/core/cuda/rows.h"
 #include "amaxis/core/tensor.h"
+#include "amaxis/fp8/cuda/cast_tally.h"
+#include "amaxis/layers/cuda/group_math.h"
 #include "amaxis/layers/cuda/team.h"
-#include "amaxis/layers/internal/rms_norm_job.h"
+#include "amaxis/layers/internal/source.h"
 #include "amaxis/layers/internal/sum_parts_job.h"
 
 namespace amaxis::cuda {
@@ -63,25 +65,54 @@ class HeldRow {
   Packet held_[kHeld] = {};
 };
 
+// The whole block calls this.
 template <class Packet>
-__global__ void __launch_bounds__(kMaxTeam) rms_norm_kernel(RmsNormJob job, Team team) {
-  constexpr int kWidth = Packet::kWidth;
-  const std::int64_t row = team.index();
-  const Share<Packet> share{team, row < job.x.rows ? job.x.columns : 0};
-  const HeldRow<Packet> inputs(job.x, row, share);
-
+__device__ __forceinline__ float find_inverse_rms(const HeldRow<Packet>& inputs,
+                                                  Share<Packet> share, std::int64_t width,
+                                                  float epsilon) {
   float squares = 0.0f;
   share.for_each([&](int slot, std::int64_t column) {
     const auto x = inputs.at(slot, column);
-    unrolled<kWidth>([&](int i) { squares += x[i] * x[i]; });
+    unrolled<Packet::kWidth>([&](int i) { squares += x[i] * x[i]; });
   });
-  const float inverse = inverse_rms(team.reduce(squares, Sum{}), job.x.columns, job.epsilon);
+  return inverse_rms(share.team.reduce(squares, Sum{}), width, epsilon);
+}
 
+template <class Packet>
+__global__ void __launch_bounds__(kMaxTeam) rms_norm_kernel(RmsNormJob job, Team team) {
+  const std::int64_t row = team.index();
+  const Share<Packet> share{team, row < job.x.rows ? job.x.columns : 0};
+  const HeldRow<Packet> inputs(job.x, row, share);
+  const float inverse = find_inverse_rms(inputs, share, job.x.columns, job.epsilon);
   share.for_each([&](int slot, std::int64_t column) {
-    const auto x = inputs.at(slot, column);
-    const auto weight = load_group<kWidth>(job.weight, 0, column);
-    emit(make_group<kWidth>([&](int i) { return x[i] * inverse * weight[i]; }), job.y, row, column);
+    const auto weight = load_group<Packet::kWidth>(job.weight, 0, column);
+    emit(normed(inputs.at(slot, column), inverse, weight), job.y, row, column);
   });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxTeam)
+    norm_statistics_kernel(NormedRows source, Team team, const std::int32_t* primed,
+                           float* inverses, Tally* tally) {
+  using Packet = VectorPacket<T>;
+  // Backwards: x's producer left its end in the L2 cache, and the cast will start at its beginning.
+  const std::int64_t row = source.x.rows - 1 - team.index();
+  const Share<Packet> share{team, row >= 0 ? source.x.columns : 0};
+  const HeldRow<Packet> inputs(source.x, row, share);
+  const float inverse = find_inverse_rms(inputs, share, source.x.columns, source.epsilon);
+  if (row >= 0 && team.member() == 0) inverses[row] = inverse;
+  if (source.copy.data != nullptr) {
+    share.for_each([&](int slot, std::int64_t column) {
+      store_floats(source.copy.row<T>(row) + column, inputs.at(slot, column).values);
+    });
+  }
+  if (is_primed(primed)) return;
+  float amax = 0.0f;
+  share.for_each([&](int slot, std::int64_t column) {
+    const auto weight = load_group<Packet::kWidth>(source.weight, 0, column);
+    amax = raised(amax, normed(inputs.at(slot, column), inverse, weight));
+  });
+  merge_block_amax(rounded_amax<T>(amax), &tally->first_pass_amax);
 }
 
 // Calls add_dweight(slot, column, terms) with this row's terms of the weight gradient.
@@ -159,6 +190,15 @@ void rms_norm(Context& ctx, const RmsNormJob& job) {
   with_packet(job.x, {job.weight, job.y.matrix}, [&]<class Packet>(Packet) {
     const Team team = team_for<Packet>(job.x.columns);
     launch(ctx, "rms_norm", rms_norm_kernel<Packet>, team.launch_shape(job.x.rows), job, team);
+  });
+}
+
+void norm_statistics(Context& ctx, const NormedRows& source, const std::int32_t* primed,
+                     float* inverses) {
+  with_float_type(source.x.dtype, [&]<class T>(T) {
+    const Team team = team_for<VectorPacket<T>>(source.x.columns);
+    launch(ctx, "rms_norm_statistics", norm_statistics_kernel<T>, team.launch_shape(source.x.rows),
+           source, team, primed, inverses, tally_of(ctx));
   });
 }
 

@@ -1,43 +1,26 @@
-#include "amaxis/core/cuda/activation.h"
-#include "amaxis/core/cuda/rows.h"
-#include "amaxis/layers/internal/swiglu_job.h"
+#include "amaxis/layers/cuda/group_math.h"
 
 namespace amaxis::cuda {
 namespace {
 
 template <class Packet>
 __global__ void swiglu_kernel(SwigluJob job) {
-  constexpr int kWidth = Packet::kWidth;
-  const bool is_silu = job.function == GateFunction::silu;
-  for_each_group<kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
+  for_each_group<Packet::kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
     const auto gate = Packet::fetch(job.gate, row, column).widen();
     const auto up = Packet::fetch(job.up, row, column).widen();
-    const auto y = make_group<kWidth>(
-        [&](int i) { return (is_silu ? gate[i] : 1.0f) * sigmoid(gate[i]) * up[i]; });
-    emit(y, job.y, row, column);
+    emit(gated(job.function, gate, up), job.y, row, column);
   });
 }
 
 template <class Packet>
 __global__ void swiglu_backward_kernel(SwigluBackwardJob job) {
-  constexpr int kWidth = Packet::kWidth;
-  const bool is_silu = job.function == GateFunction::silu;
-  for_each_group<kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
+  for_each_group<Packet::kWidth>(job.gate, [&](std::int64_t row, std::int64_t column) {
     const auto gate = Packet::fetch(job.gate, row, column).widen();
     const auto up = Packet::fetch(job.up, row, column).widen();
     const auto dy = Packet::fetch(job.dy, row, column).widen();
-    Group<kWidth> dgate;
-    Group<kWidth> dup;
-    unrolled<kWidth>([&](int i) {
-      const float gate_sigmoid = sigmoid(gate[i]);
-      const float opening = is_silu ? gate[i] * gate_sigmoid : gate_sigmoid;
-      const float slope =
-          is_silu ? silu_slope(gate[i], gate_sigmoid) : gate_sigmoid * (1.0f - gate_sigmoid);
-      dgate[i] = dy[i] * up[i] * slope;
-      dup[i] = dy[i] * opening;
-    });
-    if (job.dgate) emit(dgate, job.dgate, row, column);
-    if (job.dup) emit(dup, job.dup, row, column);
+    const auto gradients = gate_gradients(job.function, gate, up, dy);
+    if (job.dgate) emit(gradients.gate, job.dgate, row, column);
+    if (job.dup) emit(gradients.up, job.dup, row, column);
   });
 }
 

@@ -28,6 +28,11 @@ TensorView check_tokens(const Check& check, std::string_view name, const TensorV
   return as_rows(x, rows);
 }
 
+TensorView check_any_tokens(const Check& check, std::string_view name, const TensorView& x,
+                            std::int64_t width) {
+  return as_rows(x, check.input(name, x).floating().last_axis(width).rows());
+}
+
 Output check_token_result(const Check& check, std::string_view name, const Output& result,
                           const Shape& shape, bool optional) {
   if (optional && !result) return {};

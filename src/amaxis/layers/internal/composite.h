@@ -14,6 +14,10 @@ namespace amaxis {
 TensorView check_tokens(const Check& check, std::string_view name, const TensorView& x,
                         std::int64_t tokens, std::int64_t width);
 
+/// `x` [..., in] of any number of rows, as [tokens, in].
+TensorView check_any_tokens(const Check& check, std::string_view name, const TensorView& x,
+                            std::int64_t width);
+
 /// A result of this shape, as [tokens, last axis]. It may be left out only if `optional`.
 Output check_token_result(const Check& check, std::string_view name, const Output& result,
                           const Shape& shape, bool optional = false);

@@ -1,6 +1,9 @@
 #include "amaxis/layers/internal/linear_products.h"
 
+#include "amaxis/core/internal/dispatch.h"
 #include "amaxis/fp8/internal/launch.h"
+#include "amaxis/layers/internal/row_sums.h"
+#include "amaxis/layers/internal/sum_parts_job.h"
 
 namespace amaxis {
 
@@ -19,30 +22,43 @@ LinearProducts::LinearProducts(Context& ctx, const Check& check, const LayerReci
   weight_cache = WeightCache(ctx, weight, recipe, transposed_dx_);
 }
 
-CastBuffers LinearProducts::cast_input(Context& ctx, const Matrix& x, bool training) const {
-  if (!uses_fp8()) {
-    if (!training) return {};
-    // A copy, so that the caller may reuse x at once whatever the recipe.
-    CastBuffers kept(ctx, x.dtype, x, {.as_is = true});
-    convert(ctx, x, matrix_of(kept.values));
-    return kept;
-  }
-  QuantizeJob job = role_job(x, state, Role::input);
+// Finer scales and health figures need the values themselves in memory.
+bool LinearProducts::cast_computes(const Source& source, bool training) const {
+  const Scaling scaling = state.recipe().scaling;
+  const bool measured = training && observes && health.is_started();
+  return (scaling == Scaling::delayed || scaling == Scaling::current) && !measured &&
+         source.matrix().elements() > 0;
+}
+
+CastBuffers LinearProducts::cast_input(Context& ctx, const Source& x, bool training) const {
+  QuantizeJob job = role_job(x.matrix(), state, Role::input);
   if (training && observes) {
     job.observation = pending_of(state, Role::input);
     job.carried = weight_cache.observation();
     job.carried_into = pending_of(state, Role::weight);
   }
-  CastBuffers cast(ctx, job.format, x, {.as_is = true, .transposed = training && transposed_dw_},
-                   job.scales.per);
-  cast.quantize(ctx, job);
+  CastBuffers cast(ctx, job.format, job.x,
+                   {.as_is = true, .transposed = training && transposed_dw_}, job.scales.per);
+  Operand(cast).receive(job);
+  x.quantize(ctx, job);
   return cast;
 }
 
-CastBuffers LinearProducts::forward(Context& ctx, const Matrix& x, const Matrix& bias,
+CastBuffers LinearProducts::forward(Context& ctx, Source source, const Matrix& bias,
                                     const Destination& y, bool training) {
+  Tensor computed = cast_computes(source, training) ? Tensor() : source.compute(ctx);
+  const Matrix x = source.matrix();
   const Operand weight = weight_cache.get(ctx, state, x.dtype);
-  CastBuffers cast = cast_input(ctx, x, training);
+  CastBuffers cast;
+  if (uses_fp8()) {
+    cast = cast_input(ctx, source, training);
+  } else if (computed) {
+    cast.values = std::move(computed);
+  } else if (training) {
+    // A copy, so that the caller may reuse x at once whatever the recipe.
+    cast = CastBuffers(ctx, x.dtype, x, {.as_is = true});
+    convert(ctx, x, matrix_of(cast.values));
+  }
   const Operand input = uses_fp8() ? Operand(cast) : Operand(x);
   multiply(ctx, {.a = input.summing_columns(),
                  .b = weight.summing_columns(),
@@ -61,18 +77,41 @@ CastBuffers LinearProducts::forward(Context& ctx, const Matrix& x, const Matrix&
   return cast;
 }
 
-void LinearProducts::backward(Context& ctx, const Operand& x, DType activations, const Matrix& dy,
-                              const std::optional<Destination>& dx,
-                              const std::optional<Destination>& dw) {
-  if (!dx && !dw) return;
+// Also writes the bias gradient, from the same read.
+CastBuffers LinearProducts::cast_gradient(Context& ctx, const Source& dy,
+                                          const LinearGradients& gradients) const {
+  const auto& [dx, dw, db] = gradients;
+  QuantizeJob job = role_job(dy.matrix(), state, Role::grad);
+  if (observes) job.observation = pending_of(state, Role::grad);
+  CastBuffers cast(ctx, job.format, job.x,
+                   {.as_is = dx || !transposed_dw_, .transposed = dw && transposed_dw_},
+                   job.scales.per);
+  Operand(cast).receive(job);
+  Tensor sums;
+  if (db && job.x.elements() > 0) {
+    sums = Tensor(ctx, DType::f32, {ceil_div(job.x.rows, kSummedRows), job.x.columns});
+    job.column_sums = matrix_of(sums);
+  }
+  dy.quantize(ctx, job);
+  if (db && sums) AMAXIS_DISPATCH(ctx, sum_parts, SumPartsJob{job.column_sums, *db});
+  if (db && !sums) sum_rows(ctx, job.x, *db);
+  return cast;
+}
+
+void LinearProducts::backward(Context& ctx, const Operand& x, DType activations, Source source,
+                              const LinearGradients& gradients) {
+  const auto& [dx, dw, db] = gradients;
+  if (!dx && !dw && !db) return;
+  const bool stays_lazy = !db && cast_computes(source, /*training=*/true);
+  const Tensor computed = stays_lazy ? Tensor() : source.compute(ctx);
+  const Matrix dy = source.matrix();
+  const bool multiplies = dx || dw;
+  if (db && !(multiplies && uses_fp8())) sum_rows(ctx, dy, *db);
+  if (!multiplies) return;
+
   CastBuffers cast;
   if (uses_fp8()) {
-    QuantizeJob job = role_job(dy, state, Role::grad);
-    if (observes) job.observation = pending_of(state, Role::grad);
-    cast = CastBuffers(ctx, job.format, dy,
-                       {.as_is = dx || !transposed_dw_, .transposed = dw && transposed_dw_},
-                       job.scales.per);
-    cast.quantize(ctx, job);
+    cast = cast_gradient(ctx, source, gradients);
   } else if (dy.dtype != activations) {
     cast = CastBuffers(ctx, activations, dy, {.as_is = true});
     convert(ctx, dy, matrix_of(cast.values));

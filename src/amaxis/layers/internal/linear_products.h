@@ -7,9 +7,17 @@
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/internal/destination.h"
 #include "amaxis/layers/internal/health_probe.h"
+#include "amaxis/layers/internal/source.h"
 #include "amaxis/layers/internal/weight_cache.h"
 
 namespace amaxis {
+
+/// Those that are wanted.
+struct LinearGradients {
+  std::optional<Destination> dx;
+  std::optional<Destination> dw;
+  std::optional<Destination> db;
+};
 
 class LinearProducts {
  public:
@@ -17,12 +25,12 @@ class LinearProducts {
   LinearProducts(Context& ctx, const Check& check, const LayerRecipe& recipe, const Matrix& weight);
 
   /// In training, observes x and the weight, and returns what the weight gradient needs of x.
-  CastBuffers forward(Context& ctx, const Matrix& x, const Matrix& bias, const Destination& y,
+  CastBuffers forward(Context& ctx, Source x, const Matrix& bias, const Destination& y,
                       bool training);
 
   /// `activations` is the type that x had.
-  void backward(Context& ctx, const Operand& x, DType activations, const Matrix& dy,
-                const std::optional<Destination>& dx, const std::optional<Destination>& dw);
+  void backward(Context& ctx, const Operand& x, DType activations, Source dy,
+                const LinearGradients& gradients);
 
   ScalingState state;
   WeightCache weight_cache;
@@ -31,7 +39,9 @@ class LinearProducts {
 
  private:
   bool uses_fp8() const { return state.recipe().scaling != Scaling::none; }
-  CastBuffers cast_input(Context& ctx, const Matrix& x, bool training) const;
+  bool cast_computes(const Source& source, bool training) const;
+  CastBuffers cast_input(Context& ctx, const Source& x, bool training) const;
+  CastBuffers cast_gradient(Context& ctx, const Source& dy, const LinearGradients& gradients) const;
 
   // Which products run on FP8 tensor cores.
   bool native_y_ = false;

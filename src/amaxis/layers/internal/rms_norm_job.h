@@ -32,6 +32,8 @@ AMAXIS_PORTABLE float inverse_rms(float sum_of_squares, std::int64_t width, floa
 }
 
 namespace cpu {
+/// On the calling thread, for a task of another kernel.
+void rms_norm_in_task(const Context& ctx, const RmsNormJob& job);
 void rms_norm(Context& ctx, const RmsNormJob& job);
 void rms_norm_backward(Context& ctx, const RmsNormBackwardJob& job);
 }  // namespace cpu

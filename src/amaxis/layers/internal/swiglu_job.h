@@ -26,6 +26,9 @@ struct SwigluBackwardJob {
 };
 
 namespace cpu {
+/// On the calling thread, for a task of another kernel.
+void swiglu_in_task(const Context& ctx, const SwigluJob& job);
+void swiglu_backward_in_task(const Context& ctx, const SwigluBackwardJob& job);
 void swiglu(Context& ctx, const SwigluJob& job);
 void swiglu_backward(Context& ctx, const SwigluBackwardJob& job);
 }  // namespace cpu

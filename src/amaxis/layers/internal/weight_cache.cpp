@@ -18,12 +18,13 @@ void WeightCache::rebind(const Matrix& master) {
   fresh_ = false;
 }
 
-void WeightCache::refresh(Context& ctx, const ScalingState& state) {
+void WeightCache::refresh(Context& ctx, const ScalingState& state, const AmaxHint& hint) {
   if (!cast_.values) return;
   if (is_fp8(cast_.values.dtype())) {
     QuantizeJob job = role_job(master_, state, Role::weight);
     job.observation = observation_.data<Observation>();
     job.replace_observation = true;
+    job.hint = hint;
     cast_.quantize(ctx, job);
   } else {
     convert(ctx, master_, matrix_of(cast_.values));

@@ -14,9 +14,10 @@ class WeightCache {
   const Matrix& master() const { return master_; }
   void rebind(const Matrix& master);
   void mark_stale() { fresh_ = false; }
+  bool is_fresh() const { return fresh_; }
 
   /// Casts now, unless the type to cast to is not known yet.
-  void refresh(Context& ctx, const ScalingState& state);
+  void refresh(Context& ctx, const ScalingState& state, const AmaxHint& hint = {});
 
   /// Casts first if stale. Without FP8 the weight takes the activations' type.
   Operand get(Context& ctx, const ScalingState& state, DType activations);

@@ -1,0 +1,139 @@
+#include "amaxis/layers/mlp.h"
+
+#include "amaxis/layers/internal/arguments.h"
+#include "amaxis/layers/internal/composite.h"
+#include "amaxis/layers/internal/normed_projection.h"
+#include "amaxis/layers/internal/operand.h"
+
+namespace amaxis {
+namespace {
+
+Mlp::Weights checked(const Check& check, const Mlp::Weights& weights) {
+  const Matrix gate_up = check.input("weights.gate_up", weights.gate_up).floating().rank(2).rows();
+  if (gate_up.rows % 2 != 0) {
+    check.refuse("weights.gate_up", "an even number of rows",
+                 "shape " + to_string(weights.gate_up.shape()));
+  }
+  check.input("weights.down", weights.down).floating().rank(2).last_axis(gate_up.rows / 2).rows();
+  check_optional_vector(check, "weights.norm", weights.norm, gate_up.columns);
+  check_optional_vector(check, "weights.gate_up_bias", weights.gate_up_bias, gate_up.rows);
+  check_optional_vector(check, "weights.down_bias", weights.down_bias, weights.down.size(0));
+  return weights;
+}
+
+GatedRows swiglu_of(const TensorView& projected) {
+  const Matrix both = matrix_of(projected);
+  const std::int64_t hidden = both.columns / 2;
+  return {GateFunction::silu, columns_of(both, 0, hidden), columns_of(both, hidden, hidden)};
+}
+
+}  // namespace
+
+struct Mlp::Impl {
+  Impl(Context& ctx, const Recipe& recipe, const std::string& layer_name, const Weights& borrowed,
+       const RmsNormOptions& options)
+      : name(layer_name),
+        weights(checked(Check(ctx, "Mlp", name), borrowed)),
+        epsilon(check_epsilon(Check(ctx, "Mlp", name), "epsilon", options.epsilon)),
+        gate_up(ctx, recipe, name + ".gate_up", weights.gate_up, weights.gate_up_bias),
+        down(ctx, recipe, name + ".down", weights.down, weights.down_bias) {}
+
+  NormedProjection normed_gate_up() { return {gate_up, weights.norm, epsilon}; }
+  std::int64_t hidden() const { return weights.down.size(1); }
+  std::int64_t outputs() const { return weights.down.size(0); }
+
+  Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
+    const Check check(ctx, training ? "forward" : "evaluate", name);
+    check.input("weights.gate_up", weights.gate_up);
+    const TensorView input = check_any_tokens(check, "x", x, weights.gate_up.size(1));
+    const Output output = check_token_result(check, "y", y, x.shape().with(-1, outputs()));
+    check_apart_from_weights(
+        check, "y", y.tensor,
+        {weights.gate_up, weights.down, weights.norm, weights.gate_up_bias, weights.down_bias});
+
+    Saved saved;
+    saved.x_shape_ = x.shape();
+    saved.projected_ = Tensor(ctx, x.dtype(), {input.size(0), 2 * hidden()});
+    saved.gate_up_ = normed_gate_up().forward(ctx, input, saved.projected_, training, saved.x_);
+    saved.down_ = down.forward_from(ctx, swiglu_of(saved.projected_), output, training);
+    return saved;
+  }
+
+  void backward(Context& ctx, const Saved& saved, const TensorView& dy,
+                const Gradients& gradients) {
+    const Check check(ctx, "backward", name);
+    check_saved(check, gate_up, saved.gate_up_);
+    check_saved(check, down, saved.down_);
+    check.input("weights.gate_up", weights.gate_up);
+    const Matrix upstream =
+        check.input("dy", dy).floating().shape(saved.x_shape_.with(-1, outputs())).rows();
+    check_weight_gradients(
+        check,
+        {{"gradients.gate_up", weights.gate_up, gradients.gate_up},
+         {"gradients.down", weights.down, gradients.down},
+         {"gradients.norm", weights.norm, gradients.norm},
+         {"gradients.gate_up_bias", weights.gate_up_bias, gradients.gate_up_bias},
+         {"gradients.down_bias", weights.down_bias, gradients.down_bias}},
+        dy, gradients.input);
+    const Output dx = check_token_result(check, "gradients.input", gradients.input, saved.x_shape_,
+                                         /*optional=*/true);
+
+    const bool goes_on = dx || gradients.gate_up || gradients.norm || gradients.gate_up_bias;
+    const Tensor d_hidden =
+        goes_on ? Tensor(ctx, saved.projected_.dtype(), {upstream.rows, hidden()}) : Tensor();
+    down.backward_from(ctx, saved.down_, upstream, {d_hidden, gradients.down, gradients.down_bias});
+    if (!goes_on) return;
+    const GateGradientRows d_projected{swiglu_of(saved.projected_), matrix_of(d_hidden)};
+    normed_gate_up().backward(ctx, saved.gate_up_, saved.x_, d_projected,
+                              {dx, gradients.gate_up, gradients.gate_up_bias}, gradients.norm);
+  }
+
+  std::string name;
+  Weights weights;
+  float epsilon;
+  Linear gate_up;
+  Linear down;
+};
+
+Mlp::Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
+         const RmsNormOptions& options)
+    : impl_(std::make_unique<Impl>(ctx, recipe, name, weights, options)) {}
+
+Mlp::Mlp(Mlp&&) noexcept = default;
+Mlp& Mlp::operator=(Mlp&&) noexcept = default;
+Mlp::~Mlp() = default;
+
+Mlp::Saved Mlp::forward(Context& ctx, const TensorView& x, const Output& y) {
+  return impl_->forward(ctx, x, y, /*training=*/true);
+}
+
+void Mlp::evaluate(Context& ctx, const TensorView& x, const Output& y) {
+  impl_->forward(ctx, x, y, /*training=*/false);
+}
+
+void Mlp::backward(Context& ctx, const Saved& saved, const TensorView& dy,
+                   const Gradients& gradients) {
+  impl_->backward(ctx, saved, dy, gradients);
+}
+
+void Mlp::rebind(Context& ctx, const Weights& weights) {
+  const Check check(ctx, "rebind", impl_->name);
+  const Weights& old = impl_->weights;
+  check_same_shapes(check,
+                    {{"weights.gate_up", weights.gate_up},
+                     {"weights.down", weights.down},
+                     {"weights.norm", weights.norm},
+                     {"weights.gate_up_bias", weights.gate_up_bias},
+                     {"weights.down_bias", weights.down_bias}},
+                    {old.gate_up, old.down, old.norm, old.gate_up_bias, old.down_bias});
+  const Weights moved = checked(check, weights);
+  impl_->gate_up.rebind(ctx, moved.gate_up, moved.gate_up_bias);
+  impl_->down.rebind(ctx, moved.down, moved.down_bias);
+  impl_->weights = moved;
+}
+
+std::vector<Linear*> Mlp::linears() {
+  return {&impl_->gate_up, &impl_->down};
+}
+
+}  // namespace amaxis
