@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/core/internal/fail.h"
 #include "amaxis/core/internal/recording.h"
+#include "amaxis/fp8/internal/backend.h"
 #include "amaxis/optim_hooks/internal/adamw_job.h"
 
 namespace amaxis {
@@ -78,6 +80,9 @@ struct AdamW::Impl {
   std::vector<NamedView> state;  // the moments and the steps, under their saved names
   Tensor entries;                // AdamWEntry [count]: the parameters that are not empty
   std::int64_t chunks = 0;
+  Tensor amaxes;                                    // i32 [chunks]
+  std::map<const void*, ChunkedTensor> by_address;  // of the value
+  bool has_stepped = false;                         // since it was made or loaded
   Lifeline lifeline;
 
   void keep_rate_for_replays(Recording& recording) const {
@@ -122,8 +127,11 @@ AdamW::AdamW(Context& ctx, std::vector<Parameter> parameters,  // NOLINT(*-value
         parameter.decays,
     };
     impl_->chunks = entry.end_chunk();
-    if (entry.elements > 0) entries.push_back(entry);
+    if (entry.elements == 0) continue;
+    entries.push_back(entry);
+    impl_->by_address.emplace(entry.value, entry);
   }
+  impl_->amaxes = Tensor::zeros(ctx, DType::i32, {impl_->chunks});
   const Shape table{std::ssize(entries), sizeof(AdamWEntry)};
   impl_->entries = Tensor(ctx, DType::u8, table);
   copy(ctx, TensorView(entries.data(), DType::u8, Device::cpu(), table), impl_->entries);
@@ -136,18 +144,28 @@ AdamW::~AdamW() = default;
 void AdamW::step(Context& ctx, const StepCheck& check) {
   impl_->check(ctx, "AdamW::step").input("check", check.device_values());
   if (Recording* const recording = recording_of(ctx)) impl_->keep_rate_for_replays(*recording);
-  const Tensor coefficients(ctx, DType::u8, {sizeof(AdamWCoefficients)});
   const AdamWJob job{
       .entries = impl_->entries.data<AdamWEntry>(),
       .count = impl_->entries.size(0),
       .chunks = impl_->chunks,
       .verdict = check.device_values().data<Verdict>(),
       .steps = impl_->steps.data<std::int64_t>(),
-      .coefficients = coefficients.data<AdamWCoefficients>(),
+      .amaxes = impl_->amaxes.data<std::uint32_t>(),
       .options = impl_->options,
       .device_rate = impl_->device_rate,
   };
   AMAXIS_DISPATCH(ctx, adamw_step, job);
+  impl_->has_stepped = true;
+}
+
+AmaxHint AdamW::amax_hint(const TensorView& value) const {
+  const auto found = impl_->by_address.find(value.data());
+  if (!impl_->has_stepped || found == impl_->by_address.end()) return {};
+  const ChunkedTensor& own = found->second;
+  const bool is_whole = value.device() == impl_->steps.device() && value.dtype() == DType::f32 &&
+                        value.elements() == own.elements && value.is_contiguous();
+  if (!is_whole) return {};
+  return {impl_->amaxes.data<std::uint32_t>() + own.first_chunk, own.end_chunk() - own.first_chunk};
 }
 
 void AdamW::set_learning_rate(float learning_rate) {
@@ -209,6 +227,7 @@ void AdamW::load(Context& ctx, const TensorFile& file) {
   for (const NamedView& tensor : impl_->state) {
     copy(ctx, file.at(tensor.name), tensor.view);
   }
+  impl_->has_stepped = false;
 }
 
 }  // namespace amaxis

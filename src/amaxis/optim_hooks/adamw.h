@@ -10,6 +10,8 @@
 
 namespace amaxis {
 
+struct AmaxHint;
+
 /// Borrowed, contiguous tensors of one shape.
 struct Parameter {
   std::string name;
@@ -52,6 +54,9 @@ class AdamW {
   void save(Context& ctx, TensorFile& file) const;
   /// All or nothing.
   void load(Context& ctx, const TensorFile& file);
+
+  /// For the library's own hooks; not part of the API. Empty unless `value` is a whole parameter.
+  AmaxHint amax_hint(const TensorView& value) const;
 
  private:
   struct Impl;

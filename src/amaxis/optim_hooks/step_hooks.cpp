@@ -7,6 +7,8 @@
 #include "amaxis/core/error.h"
 #include "amaxis/core/internal/check.h"
 #include "amaxis/fp8/advance.h"
+#include "amaxis/fp8/internal/backend.h"
+#include "amaxis/optim_hooks/adamw.h"
 #include "amaxis/optim_hooks/internal/health_replay.h"
 #include "amaxis/optim_hooks/internal/rank_agreement.h"
 
@@ -54,6 +56,21 @@ struct StepHooks::Impl {
     }
   }
 
+  void after_step(Context& ctx, const AdamW* optimizer) {
+    health_replay.check_step(ctx);
+    if (!group_is_current(ctx)) make_group(ctx, "after_step");
+    const Tensor observations = amax_groups.empty() ? Tensor() : pending_observations(ctx, *group);
+    for (const RankGroup& ranks : amax_groups) {
+      ranks.all_reduce(ctx, observations, Reduction::max);
+    }
+    delayed_advance(ctx, *group, observations);
+    for (Linear* linear : linears) {
+      linear->refresh_weight(
+          ctx, optimizer != nullptr ? optimizer->amax_hint(linear->weight()) : AmaxHint{});
+    }
+    health_replay.end_step(ctx);
+  }
+
   std::vector<Linear*> linears;
   std::vector<Linear*>
       by_name;  // ranks may list their layers in any order, but reduce them in this
@@ -96,18 +113,11 @@ StepCheck StepHooks::before_step(Context& ctx, std::initializer_list<TensorView>
 }
 
 void StepHooks::after_step(Context& ctx) {
-  impl_->health_replay.check_step(ctx);
-  if (!impl_->group_is_current(ctx)) impl_->make_group(ctx, "after_step");
-  const Tensor observations =
-      impl_->amax_groups.empty() ? Tensor() : pending_observations(ctx, *impl_->group);
-  for (const RankGroup& ranks : impl_->amax_groups) {
-    ranks.all_reduce(ctx, observations, Reduction::max);
-  }
-  delayed_advance(ctx, *impl_->group, observations);
-  for (Linear* linear : impl_->linears) {
-    linear->refresh_weight(ctx);
-  }
-  impl_->health_replay.end_step(ctx);
+  impl_->after_step(ctx, nullptr);
+}
+
+void StepHooks::after_step(Context& ctx, const AdamW& optimizer) {
+  impl_->after_step(ctx, &optimizer);
 }
 
 void StepHooks::measure_health(Context& ctx, std::int64_t every) {

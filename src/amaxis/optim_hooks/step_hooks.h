@@ -15,6 +15,8 @@
 
 namespace amaxis {
 
+class AdamW;
+
 struct StepHooksOptions {
   /// `after_step` reduces the layers' observations over each of these in turn, so that their ranks
   /// keep equal scales. See docs/ranks.md.
@@ -41,6 +43,10 @@ class StepHooks {
   /// Reduces the observations over ranks, advances all layers' scaling state in one launch, then
   /// recasts their weights. Call it once per step, skipped steps too.
   void after_step(Context& ctx);
+  /// The same results, right after `optimizer.step`: a weight that is one of its parameters takes
+  /// the amax that the step found, and is read once. A weight that was edited since without
+  /// `weights_changed` is still cast correctly, but slowly.
+  void after_step(Context& ctx, const AdamW& optimizer);
 
   /// From now on, measures each step whose number is a multiple of `every`; 0 stops. Call it
   /// between steps. It waits for the stream, and drops unread reports.

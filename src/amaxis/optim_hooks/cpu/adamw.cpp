@@ -3,13 +3,14 @@
 #include <hwy/foreach_target.h>
 
 #include "amaxis/core/cpu/row-inl.h"
+#include "amaxis/fp8/cpu/cast_tiles.h"
 #include "amaxis/optim_hooks/internal/adamw_job.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
 
-HWY_FLATTEN void adamw_chunk(const AdamWJob& job, std::int64_t chunk) {
-  const AdamWEntry& entry = job.entries[owner_of(chunk, job.entries, job.count)];
+HWY_FLATTEN void adamw_chunk(const AdamWJob& job, const AdamWCoefficients& step,
+                             const AdamWEntry& entry, std::int64_t chunk) {
   const Matrix piece = entry.row_of(chunk);
   const Row gradients = row_of(piece, 0);
   float* values = entry.value + entry.offset_of(chunk);
@@ -20,9 +21,9 @@ HWY_FLATTEN void adamw_chunk(const AdamWJob& job, std::int64_t chunk) {
   const Floats beta1 = splat(job.options.beta1);
   const Floats beta2 = splat(job.options.beta2);
   const Floats epsilon = splat(job.options.epsilon);
-  const Floats step_size = splat(job.coefficients->step_size);
-  const Floats correction = splat(job.coefficients->correction);
-  const Floats retention = splat(entry.decays ? job.coefficients->retention : 1.0f);
+  const Floats step_size = splat(step.step_size);
+  const Floats correction = splat(step.correction);
+  const Floats retention = splat(entry.decays ? step.retention : 1.0f);
   const Floats one = splat(1.0f);
 
   for_each_vector(piece.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
@@ -49,10 +50,17 @@ HWY_EXPORT(adamw_chunk);
 
 void adamw_step(Context& ctx, const AdamWJob& job) {
   note_kernel(ctx, "adamw");
-  if (job.verdict->skip != 0) return;
-  serially(ctx, [&] { begin_adamw_step(job); });
-  const auto kernel = AMAXIS_CPU_KERNEL(ctx, adamw_chunk);
-  parallel_for(ctx, job.chunks, [&](std::int64_t chunk, int /*worker*/) { kernel(job, chunk); });
+  const DefaultFloatEnvironment environment;
+  const bool updates = job.verdict->skip == 0;
+  const AdamWCoefficients step = coefficients_of(job);
+  const auto update = AMAXIS_CPU_KERNEL(ctx, adamw_chunk);
+  const auto amax_bits = cast_kernels(ctx).amax_bits;
+  parallel_for(ctx, job.chunks, [&](std::int64_t chunk, int /*worker*/) {
+    const AdamWEntry& entry = job.entries[owner_of(chunk, job.entries, job.count)];
+    if (updates) update(job, step, entry, chunk);
+    job.amaxes[chunk] = amax_bits(entry.values_of(chunk));  // from the cache
+  });
+  if (updates) ++*job.steps;
 }
 
 }  // namespace amaxis::cpu

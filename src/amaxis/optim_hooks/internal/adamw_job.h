@@ -13,6 +13,11 @@ struct AdamWEntry : ChunkedTensor {
   float* first_moment;
   float* second_moment;
   bool decays;
+
+  /// One chunk of the value, as a single row.
+  AMAXIS_PORTABLE Matrix values_of(std::int64_t chunk) const {
+    return ChunkedTensor{value, DType::f32, elements, first_chunk}.row_of(chunk);
+  }
 };
 
 /// What all elements of one step share.
@@ -29,21 +34,21 @@ struct AdamWJob {
   std::int64_t chunks;
   const Verdict* verdict;
   std::int64_t* steps;
-  AdamWCoefficients* coefficients;
+  std::uint32_t*
+      amaxes;  // [chunks]: the magnitude bits that each chunk is left with, skipped or not
   AdamWOptions options;
   const float* device_rate;  // if set, it takes the place of the options' rate
 };
 
-/// Counts the step and finds its coefficients, unless it is skipped.
-AMAXIS_PORTABLE void begin_adamw_step(const AdamWJob& job) {
-  if (job.verdict->skip != 0) return;
-  const double step = static_cast<double>(++*job.steps);
+/// Of the step that follows the `*job.steps` made so far.
+AMAXIS_PORTABLE AdamWCoefficients coefficients_of(const AdamWJob& job) {
+  const double step = static_cast<double>(*job.steps + 1);
   const double rate = job.device_rate != nullptr ? *job.device_rate : job.options.learning_rate;
   const double beta1 = job.options.beta1;
   const double beta2 = job.options.beta2;
-  job.coefficients->step_size = static_cast<float>(rate / (1 - pow(beta1, step)));
-  job.coefficients->correction = static_cast<float>(1 / sqrt(1 - pow(beta2, step)));
-  job.coefficients->retention = static_cast<float>(1 - rate * job.options.weight_decay);
+  return {.step_size = static_cast<float>(rate / (1 - pow(beta1, step))),
+          .correction = static_cast<float>(1 / sqrt(1 - pow(beta2, step))),
+          .retention = static_cast<float>(1 - rate * job.options.weight_decay)};
 }
 
 namespace cpu {
