@@ -55,7 +55,7 @@ void train(Context& ctx, Pretrained& llama, StepHooks& hooks, const TokenFile& d
     optimizer.set_learning_rate(
         tools::learning_rate_at(step, options.steps, options.learning_rate));
     optimizer.step(ctx, check);
-    hooks.after_step(ctx);  // advances the scales, and recasts the weights
+    hooks.after_step(ctx, optimizer);  // advances the scales, and recasts the weights
 
     // Reading results waits for the device. tools/train/trainer.cpp shows how not to.
     progress.add({.step = step,

@@ -11,6 +11,7 @@ struct AttentionParameters {
     const Architecture& shape = builder.shape;
     const std::int64_t qkv_rows = (shape.heads + 2 * shape.kv_heads) * shape.head_size;
 
+    input_norm = builder.gain(name + "_norm");
     qkv = all.normal(ctx, name + ".qkv.weight", {qkv_rows, shape.width});
     out = all.normal(ctx, name + ".out.weight", {shape.width, shape.heads * shape.head_size});
     if (shape.qkv_bias) qkv_bias = all.zeros(ctx, name + ".qkv.bias", qkv_rows);
@@ -21,19 +22,22 @@ struct AttentionParameters {
   }
 
   Attention::Weights values() const {
-    return {qkv.value, out.value, qkv_bias.value, out_bias.value, q_norm.value, k_norm.value};
+    return {qkv.value,    out.value,    qkv_bias.value,  out_bias.value,
+            q_norm.value, k_norm.value, input_norm.value};
   }
 
-  Attention::Gradients gradients(const Pass& pass, const TensorView& dx) const {
+  Attention::Gradients gradients(const Pass& pass, const Output& dx) const {
     return {.input = dx,
             .qkv = pass.gradient(qkv),
             .out = pass.gradient(out),
             .qkv_bias = pass.gradient(qkv_bias),
             .out_bias = pass.gradient(out_bias),
             .q_norm = pass.gradient(q_norm),
-            .k_norm = pass.gradient(k_norm)};
+            .k_norm = pass.gradient(k_norm),
+            .input_norm = pass.gradient(input_norm)};
   }
 
+  Weight input_norm;
   Weight qkv;
   Weight out;
   Weight qkv_bias;
@@ -54,22 +58,21 @@ Attention::Options options_of(const Architecture& shape) {
 class AttentionMixer final : public Sublayer {
  public:
   AttentionMixer(const Builder& builder, const std::string& name)
-      : width_(builder.shape.width),
-        parameters_(builder, name),
+      : parameters_(builder, name),
         layer_(builder.ctx, builder.recipe, name, parameters_.values(), options_of(builder.shape)) {
   }
 
-  void forward(const Pass& pass, const TensorView& x, const Output& y) override {
-    if (pass.decoding != nullptr) return layer_.evaluate(pass.ctx, *pass.decoding, cache_, x, y);
-    if (!pass.training) return layer_.evaluate(pass.ctx, pass.plan, x, y);
-    saved_ = layer_.forward(pass.ctx, pass.plan, x, y);
+  void forward(const Pass& pass, const TensorView& stream) override {
+    const Output y = accumulate(stream);
+    if (pass.decoding != nullptr)
+      return layer_.evaluate(pass.ctx, *pass.decoding, cache_, stream, y);
+    if (!pass.training) return layer_.evaluate(pass.ctx, pass.plan, stream, y);
+    saved_ = layer_.forward(pass.ctx, pass.plan, stream, y);
   }
 
-  Tensor backward(const Pass& pass, const TensorView& dy) override {
-    Tensor dx = pass.activations(width_);
-    layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), dy,
-                    parameters_.gradients(pass, dx));
-    return dx;
+  void backward(const Pass& pass, const TensorView& d_stream) override {
+    layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), d_stream,
+                    parameters_.gradients(pass, accumulate(d_stream)));
   }
 
   void start_decoding(Context& ctx, PagedCache& cache) override {
@@ -79,7 +82,6 @@ class AttentionMixer final : public Sublayer {
   std::vector<Linear*> linears() override { return layer_.linears(); }
 
  private:
-  std::int64_t width_;
   AttentionParameters parameters_;
   Attention layer_;
   Attention::Saved saved_;

@@ -1,6 +1,8 @@
 #include <cmath>
 
+#include "amaxis/core/copy.h"
 #include "amaxis/layers/gated_delta.h"
+#include "amaxis/layers/rms_norm.h"
 #include "train/model/sublayer.h"
 
 namespace amaxis::tools {
@@ -64,24 +66,33 @@ struct DeltaParameters {
   Weight decay_up;
 };
 
+// The norm is a call of its own: its result feeds two projections, each with its own scale.
 class DeltaMixer final : public Sublayer {
  public:
   DeltaMixer(const Builder& builder, const std::string& name, Variant variant)
-      : width_(builder.shape.width),
+      : norm_(builder.gain(name + "_norm")),
+        norm_options_{builder.shape.norm_epsilon},
         parameters_(builder, name, variant),
         layer_(builder.ctx, builder.recipe, name, parameters_.values(), {.variant = variant}) {}
 
-  void forward(const Pass& pass, const TensorView& x, const Output& y) override {
+  void forward(const Pass& pass, const TensorView& stream) override {
+    const Tensor x = pass.activations(stream.size(1));
+    const Output y = accumulate(stream);
+    rms_norm(pass.ctx, stream, norm_.value, x, norm_options_);
     if (pass.decoding != nullptr) return layer_.evaluate(pass.ctx, pass.plan, state_, x, y);
     if (!pass.training) return layer_.evaluate(pass.ctx, pass.plan, x, y);
+    input_ = pass.activations(stream.size(1));
+    cast(pass.ctx, stream, input_);
     saved_ = layer_.forward(pass.ctx, pass.plan, x, y);
   }
 
-  Tensor backward(const Pass& pass, const TensorView& dy) override {
-    Tensor dx = pass.activations(width_);
-    layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), dy,
+  void backward(const Pass& pass, const TensorView& d_stream) override {
+    const Tensor dx = pass.activations(d_stream.size(1));
+    layer_.backward(pass.ctx, pass.plan, std::exchange(saved_, {}), d_stream,
                     parameters_.gradients(pass, dx));
-    return dx;
+    rms_norm_backward(pass.ctx, std::exchange(input_, {}), norm_.value, dx,
+                      {.input = accumulate(d_stream), .weight = pass.gradient(norm_)},
+                      norm_options_);
   }
 
   void start_decoding(Context& ctx, PagedCache& /*cache*/) override {
@@ -91,10 +102,12 @@ class DeltaMixer final : public Sublayer {
   std::vector<Linear*> linears() override { return layer_.linears(); }
 
  private:
-  std::int64_t width_;
+  Weight norm_;
+  RmsNormOptions norm_options_;
   DeltaParameters parameters_;
   GatedDelta layer_;
   GatedDelta::Saved saved_;
+  Tensor input_;  // the stream as the norm read it
   GatedDelta::OwnedState state_;
 };
 

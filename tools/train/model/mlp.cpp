@@ -1,50 +1,47 @@
-#include "amaxis/layers/swiglu.h"
+#include "amaxis/layers/mlp.h"
 #include "train/model/sublayer.h"
 
 namespace amaxis::tools {
 namespace {
 
-// down(SiLU(gate(x)) * up(x)), with gate and up as one projection so that x is cast once.
-class Mlp final : public Sublayer {
+class MlpSublayer final : public Sublayer {
  public:
-  Mlp(const Builder& builder, const std::string& name)
-      : hidden_(builder.shape.mlp_width),
-        gate_up_(builder, name + ".gate_up", builder.shape.width, 2 * hidden_),
-        down_(builder, name + ".down", hidden_, builder.shape.width) {}
+  MlpSublayer(const Builder& builder, const std::string& name)
+      : norm_(builder.gain(name + "_norm")),
+        gate_up_(
+            builder.matrix(name + ".gate_up", 2 * builder.shape.mlp_width, builder.shape.width)),
+        down_(builder.matrix(name + ".down", builder.shape.width, builder.shape.mlp_width)),
+        layer_(builder.ctx, builder.recipe, name,
+               {.gate_up = gate_up_.value, .down = down_.value, .norm = norm_.value},
+               {.epsilon = builder.shape.norm_epsilon}) {}
 
-  void forward(const Pass& pass, const TensorView& x, const Output& y) override {
-    Tensor projected = gate_up_.forward(pass, x);
-    const Tensor hidden = pass.activations(hidden_);
-    swiglu(pass.ctx, gate(projected), up(projected), hidden);
-    down_.forward(pass, hidden, y);
-    if (pass.training) projected_ = std::move(projected);
+  void forward(const Pass& pass, const TensorView& stream) override {
+    if (!pass.training) return layer_.evaluate(pass.ctx, stream, accumulate(stream));
+    saved_ = layer_.forward(pass.ctx, stream, accumulate(stream));
   }
 
-  Tensor backward(const Pass& pass, const TensorView& dy) override {
-    const Tensor projected = std::move(projected_);
-    const Tensor d_hidden = down_.backward(pass, dy);
-    const Tensor d_projected = pass.activations(2 * hidden_);
-    swiglu_backward(pass.ctx, gate(projected), up(projected), d_hidden,
-                    {.gate = gate(d_projected), .up = up(d_projected)});
-    return gate_up_.backward(pass, d_projected);
+  void backward(const Pass& pass, const TensorView& d_stream) override {
+    layer_.backward(pass.ctx, std::exchange(saved_, {}), d_stream,
+                    {.input = accumulate(d_stream),
+                     .gate_up = pass.gradient(gate_up_),
+                     .down = pass.gradient(down_),
+                     .norm = pass.gradient(norm_)});
   }
 
-  std::vector<Linear*> linears() override { return {gate_up_.linear(), down_.linear()}; }
+  std::vector<Linear*> linears() override { return layer_.linears(); }
 
  private:
-  TensorView gate(const TensorView& both) const { return both.slice(1, 0, hidden_); }
-  TensorView up(const TensorView& both) const { return both.slice(1, hidden_, 2 * hidden_); }
-
-  std::int64_t hidden_;
-  Projection gate_up_;
-  Projection down_;
-  Tensor projected_;  // [tokens, 2 * hidden]
+  Weight norm_;
+  Weight gate_up_;
+  Weight down_;
+  Mlp layer_;
+  Mlp::Saved saved_;
 };
 
 }  // namespace
 
 std::unique_ptr<Sublayer> make_mlp(const Builder& builder, const std::string& name) {
-  return std::make_unique<Mlp>(builder, name);
+  return std::make_unique<MlpSublayer>(builder, name);
 }
 
 }  // namespace amaxis::tools

@@ -5,7 +5,6 @@
 #include "amaxis/core/copy.h"
 #include "amaxis/core/error.h"
 #include "amaxis/layers/embedding.h"
-#include "amaxis/layers/rms_norm.h"
 
 namespace amaxis::tools {
 namespace {
@@ -26,6 +25,16 @@ const MixerKind& mixer_kind(const std::string& name) {
     known += fmt::format("{}{}", known.empty() ? "" : ", ", kind.name);
   }
   throw Error(fmt::format("--blocks: expected a list of {}, got '{}'", known, name));
+}
+
+std::vector<std::unique_ptr<Sublayer>> make_sublayers(const Builder& builder) {
+  std::vector<std::unique_ptr<Sublayer>> sublayers;
+  for (std::size_t block = 0; block < builder.shape.blocks.size(); ++block) {
+    const MixerKind& kind = mixer_kind(builder.shape.blocks[block]);
+    sublayers.push_back(kind.make(builder, fmt::format("blocks.{}.{}", block, kind.name)));
+    sublayers.push_back(make_mlp(builder, fmt::format("blocks.{}.mlp", block)));
+  }
+  return sublayers;
 }
 
 }  // namespace
@@ -60,66 +69,41 @@ Architecture byte_architecture(const ModelShape& shape) {
           .deterministic = !shape.nondeterministic};
 }
 
-Norm::Norm(const Builder& builder, const std::string& name)
-    : gain_(builder.parameters.ones(builder.ctx, name + ".weight", builder.shape.width)),
-      epsilon_(builder.shape.norm_epsilon) {}
-
-Tensor Norm::forward(const Pass& pass, Tensor x) {
-  Tensor y = pass.activations(x.size(1));
-  rms_norm(pass.ctx, x, gain_.value, y, {.epsilon = epsilon_});
-  if (pass.training) x_ = std::move(x);
-  return y;
-}
-
-void Norm::backward(const Pass& pass, const TensorView& dy, const Output& dx) {
-  const Tensor x = std::move(x_);
-  rms_norm_backward(pass.ctx, x, gain_.value, dy, {.input = dx, .weight = pass.gradient(gain_)},
-                    {.epsilon = epsilon_});
-}
-
-std::vector<Model::Residual> Model::make_residuals(const Builder& builder) {
-  std::vector<Residual> residuals;
-  for (std::size_t block = 0; block < builder.shape.blocks.size(); ++block) {
-    const MixerKind& kind = mixer_kind(builder.shape.blocks[block]);
-    const std::string mixer = fmt::format("blocks.{}.{}", block, kind.name);
-    const std::string mlp = fmt::format("blocks.{}.mlp", block);
-    residuals.push_back({Norm(builder, mixer + "_norm"), kind.make(builder, mixer)});
-    residuals.push_back({Norm(builder, mlp + "_norm"), make_mlp(builder, mlp)});
-  }
-  return residuals;
-}
-
 Model::Model(const Builder& builder)
     : width_(builder.shape.width),
       vocabulary_(builder.shape.vocabulary),
       tied_head_(builder.shape.tied_head),
-      embedding_(builder.parameters.normal(builder.ctx, "embedding.weight", {vocabulary_, width_})),
-      residuals_(make_residuals(builder)),
-      final_norm_(builder, "norm"),
-      head_(tied_head_ ? Projection(builder, "head", embedding_)
-                       : Projection(builder, "head", width_, vocabulary_)) {}
+      embedding_(builder.matrix("embedding", vocabulary_, width_)),
+      sublayers_(make_sublayers(builder)),
+      final_norm_(builder.gain("norm")),
+      head_weight_(tied_head_ ? embedding_ : builder.matrix("head", vocabulary_, width_)),
+      head_(builder.ctx, builder.recipe, "head",
+            {.norm = final_norm_.value, .weight = head_weight_.value},
+            {.epsilon = builder.shape.norm_epsilon}) {}
 
 Tensor Model::forward(const Pass& pass, const TensorView& ids) {
-  Tensor stream = pass.activations(width_);
+  const Tensor stream = pass.activations(width_);
   embedding(pass.ctx, ids, embedding_.value, stream);
-  for (Residual& residual : residuals_) {
-    Tensor next = pass.activations(width_);
-    cast(pass.ctx, stream, next);
-    residual.sublayer->forward(pass, residual.norm.forward(pass, std::move(stream)),
-                               accumulate(next));
-    stream = std::move(next);
+  for (const auto& sublayer : sublayers_) {
+    sublayer->forward(pass, stream);
   }
   Tensor logits(pass.ctx, DType::f32, {pass.plan.tokens(), vocabulary_});
-  head_.forward(pass, final_norm_.forward(pass, std::move(stream)), logits);
+  if (pass.training) {
+    head_saved_ = head_.forward(pass.ctx, stream, logits);
+  } else {
+    head_.evaluate(pass.ctx, stream, logits);
+  }
   return logits;
 }
 
 void Model::backward(const Pass& pass, const TensorView& ids, const TensorView& d_logits) {
   const Tensor d_stream = pass.activations(width_);
-  final_norm_.backward(pass, head_.backward(pass, d_logits), d_stream);
-  for (auto residual = residuals_.rbegin(); residual != residuals_.rend(); ++residual) {
-    residual->norm.backward(pass, residual->sublayer->backward(pass, d_stream),
-                            accumulate(d_stream));
+  head_.backward(pass.ctx, std::exchange(head_saved_, {}), d_logits,
+                 {.input = d_stream,
+                  .norm = pass.gradient(final_norm_),
+                  .weight = pass.gradient(head_weight_)});
+  for (auto sublayer = sublayers_.rbegin(); sublayer != sublayers_.rend(); ++sublayer) {
+    (*sublayer)->backward(pass, d_stream);
   }
   // A tied head has already written its share of the table's gradient.
   const Output d_table = tied_head_ ? accumulate(embedding_.gradient) : pass.gradient(embedding_);
@@ -127,18 +111,18 @@ void Model::backward(const Pass& pass, const TensorView& ids, const TensorView& 
 }
 
 void Model::start_decoding(Context& ctx, PagedCache& cache) {
-  for (const Residual& residual : residuals_) {
-    residual.sublayer->start_decoding(ctx, cache);
+  for (const auto& sublayer : sublayers_) {
+    sublayer->start_decoding(ctx, cache);
   }
 }
 
 std::vector<Linear*> Model::linears() {
   std::vector<Linear*> all;
-  for (const Residual& residual : residuals_) {
-    const std::vector<Linear*> own = residual.sublayer->linears();
+  for (const auto& sublayer : sublayers_) {
+    const std::vector<Linear*> own = sublayer->linears();
     all.insert(all.end(), own.begin(), own.end());
   }
-  all.push_back(head_.linear());
+  all.push_back(head_.linears().front());
   return all;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "amaxis/layers/norm_linear.h"
 #include "train/flags.h"
 #include "train/model/sublayer.h"
 
@@ -16,20 +17,6 @@ Architecture byte_architecture(const ModelShape& shape);
 /// As a model's input. Waits for the stream.
 Tensor upload_bytes(Context& ctx, std::string_view text);
 
-/// RMSNorm with its gain, and the input of the microbatch in flight.
-class Norm {
- public:
-  Norm(const Builder& builder, const std::string& name);
-
-  Tensor forward(const Pass& pass, Tensor x);
-  void backward(const Pass& pass, const TensorView& dy, const Output& dx);
-
- private:
-  Weight gain_;
-  float epsilon_;
-  Tensor x_;
-};
-
 /// A language model: pre-norm blocks of a token mixer and a SwiGLU MLP.
 class Model : public Layer {
  public:
@@ -44,19 +31,15 @@ class Model : public Layer {
   std::vector<Linear*> linears() override;
 
  private:
-  struct Residual {
-    Norm norm;
-    std::unique_ptr<Sublayer> sublayer;
-  };
-  static std::vector<Residual> make_residuals(const Builder& builder);
-
   std::int64_t width_;
   std::int64_t vocabulary_;
   bool tied_head_;
   Weight embedding_;
-  std::vector<Residual> residuals_;  // two a block
-  Norm final_norm_;
-  Projection head_;
+  std::vector<std::unique_ptr<Sublayer>> sublayers_;  // two a block
+  Weight final_norm_;
+  Weight head_weight_;
+  NormLinear head_;
+  NormLinear::Saved head_saved_;
 };
 
 }  // namespace amaxis::tools

@@ -36,51 +36,23 @@ struct Builder {
   const Recipe& recipe;
   const Architecture& shape;
   Parameters& parameters;
+
+  /// The gain of a norm over the residual stream.
+  Weight gain(const std::string& name) const {
+    return parameters.ones(ctx, name + ".weight", shape.width);
+  }
+  Weight matrix(const std::string& name, std::int64_t out, std::int64_t in) const {
+    return parameters.normal(ctx, name + ".weight", {out, in});
+  }
 };
 
-/// A Linear with its master weight, and what its backward needs from the microbatch in flight.
-class Projection {
- public:
-  Projection(const Builder& builder, const std::string& name, std::int64_t in, std::int64_t out)
-      : Projection(builder, name,
-                   builder.parameters.normal(builder.ctx, name + ".weight", {out, in})) {}
-  Projection(const Builder& builder, const std::string& name, const Weight& weight)
-      : weight_(weight), linear_(builder.ctx, builder.recipe, name, weight_.value) {}
-
-  void forward(const Pass& pass, const TensorView& x, const Output& y) {
-    if (!pass.training) return linear_.evaluate(pass.ctx, x, y);
-    saved_ = linear_.forward(pass.ctx, x, y);
-  }
-
-  Tensor forward(const Pass& pass, const TensorView& x) {
-    Tensor y = pass.activations(weight_.value.size(0));
-    forward(pass, x, y);
-    return y;
-  }
-
-  /// Returns dx.
-  Tensor backward(const Pass& pass, const TensorView& dy) {
-    Tensor dx = pass.activations(weight_.value.size(1));
-    linear_.backward(pass.ctx, saved_, dy, {.input = dx, .weight = pass.gradient(weight_)});
-    saved_ = {};
-    return dx;
-  }
-
-  Linear* linear() { return &linear_; }
-
- private:
-  Weight weight_;
-  Linear linear_;
-  Linear::Saved saved_;
-};
-
-/// A token mixer or an MLP, from [tokens, width] to the same. One microbatch is in flight at a
-/// time.
+/// A token mixer or an MLP with the norm before it, which adds its result to the residual stream
+/// [tokens, width]. One microbatch is in flight at a time.
 class Sublayer : public Layer {
  public:
-  virtual void forward(const Pass& pass, const TensorView& x, const Output& y) = 0;
-  /// Returns dx.
-  virtual Tensor backward(const Pass& pass, const TensorView& dy) = 0;
+  virtual void forward(const Pass& pass, const TensorView& stream) = 0;
+  /// Turns the gradient of the stream after it into that of the stream before it.
+  virtual void backward(const Pass& pass, const TensorView& d_stream) = 0;
   /// Forgets what was decoded, and makes room for one new sequence.
   virtual void start_decoding(Context& /*ctx*/, PagedCache& /*cache*/) {}
 };
