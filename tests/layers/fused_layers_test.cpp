@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "amaxis/core/graph.h"
 #include "layers/fused_rig.h"
 #include "layers/linear_fixture.h"
 #include "support/operator_test.h"
@@ -287,6 +288,19 @@ TEST_P(FusedLayers, RebindFollowsTheWeightsAndKeepsTheState) {
   old = draw({});
   expect_follows(NormLinear(ctx(), kDelayed, "head", {old[2], old[0]}), old,
                  NormLinear::Weights{moved[2], moved[0]});
+}
+
+TEST_P(FusedLayers, AGraphIsNotReplayedOnceTheNormHasMoved) {
+  if (!ctx().device().is_cuda()) GTEST_SKIP() << "on the CPU a replay calls the function";
+  const WeightSet weights = draw({});
+  const Tensor moved = random(f32, {16}, 9);
+  const Tensor x = random(bf16, {9, 16}, 7);
+  Mlp layer(ctx(), kDelayed, "mlp", views_of(weights));
+  layer.evaluate(ctx(), x, x);
+  Graph graph(ctx(), [&] { layer.evaluate(ctx(), x, x); });
+  EXPECT_TRUE(graph.can_replay());
+  layer.rebind(ctx(), {weights[0], weights[1], moved});
+  EXPECT_REFUSED(graph.replay(ctx()), "'mlp.gate_up'", "norm's weight");
 }
 
 TEST_P(FusedLayers, RefuseBadWeights) {

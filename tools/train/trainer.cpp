@@ -122,7 +122,7 @@ void Trainer::compute() {
        .group = ranks_.group,
        .counted_elsewhere = gradients.first(ranks_.leads() ? 0 : gradients.size())});
   optimizer_.step(ctx_, check);
-  hooks_.after_step(ctx_);
+  hooks_.after_step(ctx_, optimizer_);
   copy(ctx_, check.device_values(), check_);
 }
 

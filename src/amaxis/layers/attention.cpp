@@ -99,7 +99,9 @@ struct Attention::Impl {
                        [&] { return Rope(ctx, geometry.size, *options.rope); });
   }
 
-  NormedProjection normed_qkv() { return {qkv, weights.input_norm, options.norm_epsilon}; }
+  NormedProjection normed_qkv() {
+    return {qkv, weights.input_norm, options.norm_epsilon, norm_lifeline};
+  }
   CacheShape cache_shape() const { return {geometry.kv_heads, geometry.size, geometry.size}; }
   PagedOptions paged_options() const {
     return {
@@ -239,6 +241,7 @@ struct Attention::Impl {
   Geometry geometry;
   Linear qkv;
   Linear out;
+  Lifeline norm_lifeline;
   std::optional<Rope> rope;
 };
 

@@ -1,5 +1,6 @@
 #include "amaxis/layers/mlp.h"
 
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/normed_projection.h"
@@ -38,11 +39,12 @@ struct Mlp::Impl {
         gate_up(ctx, recipe, name + ".gate_up", weights.gate_up, weights.gate_up_bias),
         down(ctx, recipe, name + ".down", weights.down, weights.down_bias) {}
 
-  NormedProjection normed_gate_up() { return {gate_up, weights.norm, epsilon}; }
+  NormedProjection normed_gate_up() { return {gate_up, weights.norm, epsilon, norm_lifeline}; }
   std::int64_t hidden() const { return weights.down.size(1); }
   std::int64_t outputs() const { return weights.down.size(0); }
 
   Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
+    const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
     const Check check(ctx, training ? "forward" : "evaluate", name);
     check.input("weights.gate_up", weights.gate_up);
     const TensorView input = check_any_tokens(check, "x", x, weights.gate_up.size(1));
@@ -61,6 +63,7 @@ struct Mlp::Impl {
 
   void backward(Context& ctx, const Saved& saved, const TensorView& dy,
                 const Gradients& gradients) {
+    const ProfileRange range(ctx, name, "backward");
     const Check check(ctx, "backward", name);
     check_saved(check, gate_up, saved.gate_up_);
     check_saved(check, down, saved.down_);
@@ -93,6 +96,7 @@ struct Mlp::Impl {
   float epsilon;
   Linear gate_up;
   Linear down;
+  Lifeline norm_lifeline;
 };
 
 Mlp::Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,

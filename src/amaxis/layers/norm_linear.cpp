@@ -1,5 +1,6 @@
 #include "amaxis/layers/norm_linear.h"
 
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/normed_projection.h"
@@ -23,10 +24,11 @@ struct NormLinear::Impl {
         epsilon(check_epsilon(Check(ctx, "NormLinear", name), "epsilon", options.epsilon)),
         linear(ctx, recipe, name, weights.weight, weights.bias) {}
 
-  NormedProjection projection() { return {linear, weights.norm, epsilon}; }
+  NormedProjection projection() { return {linear, weights.norm, epsilon, norm_lifeline}; }
   std::int64_t outputs() const { return weights.weight.size(0); }
 
   Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
+    const ProfileRange range(ctx, linear.name(), training ? "forward" : "evaluate");
     const Check check(ctx, training ? "forward" : "evaluate", linear.name());
     check.input("weights.weight", weights.weight);
     const TensorView input = check_any_tokens(check, "x", x, weights.weight.size(1));
@@ -41,6 +43,7 @@ struct NormLinear::Impl {
 
   void backward(Context& ctx, const Saved& saved, const TensorView& dy,
                 const Gradients& gradients) {
+    const ProfileRange range(ctx, linear.name(), "backward");
     const Check check(ctx, "backward", linear.name());
     check_saved(check, linear, saved.linear_);
     check.input("weights.weight", weights.weight);
@@ -60,6 +63,7 @@ struct NormLinear::Impl {
   Weights weights;
   float epsilon;
   Linear linear;
+  Lifeline norm_lifeline;
 };
 
 NormLinear::NormLinear(Context& ctx, const Recipe& recipe, const std::string& name,
