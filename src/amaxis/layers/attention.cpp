@@ -4,6 +4,7 @@
 
 #include "amaxis/attention/internal/arguments.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/cached_pass.h"
 #include "amaxis/layers/internal/composite.h"
@@ -122,6 +123,7 @@ struct Attention::Impl {
   Saved forward(Context& ctx, const Batch& batch, const TensorView& x, const Output& y,
                 bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
+    const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
     const std::int64_t tokens = batch.tokens();
     check_batch(check, batch, x.dtype());
     const TensorView input = check_tokens(check, "x", x, tokens, weights.qkv.size(1));
@@ -197,6 +199,7 @@ struct Attention::Impl {
   void backward(Context& ctx, const Batch& batch, const Saved& saved, const TensorView& dy,
                 const Gradients& gradients) {
     const Check check(ctx, "backward", name);
+    const ProfileRange range(ctx, name, "backward");
     check_backward(check, batch, saved, dy, gradients);
     const TensorView upstream = check_tokens(check, "dy", dy, batch.tokens(), weights.out.size(0));
     const Output dx = check_token_result(check, "gradients.input", gradients.input, saved.x_shape_,

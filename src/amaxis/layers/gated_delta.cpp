@@ -5,6 +5,7 @@
 
 #include "amaxis/core/copy.h"
 #include "amaxis/core/internal/head_arguments.h"
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/delta_gates.h"
 #include "amaxis/layers/internal/delta_geometry.h"
@@ -112,6 +113,7 @@ struct GatedDelta::Impl {
   Activations forward(Context& ctx, const SequencePlan& plan, const State& state,
                       const TensorView& x, const Output& y, bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
+    const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
     check.input("weights.qkv", weights.qkv);
     check_plan(check, "plan", plan, "x", plan.tokens());
     const TensorView input = check_tokens(check, "x", x, plan.tokens(), weights.qkv.size(1));
@@ -214,6 +216,7 @@ struct GatedDelta::Impl {
   void backward(Context& ctx, const SequencePlan& plan, const Activations& kept,
                 const TensorView& dy, const Gradients& gradients) {
     const Check check(ctx, "backward", name);
+    const ProfileRange range(ctx, name, "backward");
     check_backward(check, plan, kept, dy, gradients);
     const TensorView upstream = check_tokens(check, "dy", dy, plan.tokens(), weights.out.size(0));
     const Output input = check_token_result(check, "gradients.input", gradients.input, kept.x_shape,

@@ -6,6 +6,7 @@
 
 #include "amaxis/core/copy.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/layers/internal/cached_pass.h"
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/head_products.h"
@@ -75,6 +76,7 @@ struct LatentAttention::Impl {
   Saved forward(Context& ctx, const PagedPlan& plan, const KeyValue& cache, const TensorView& x,
                 const Output& y, bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
+    const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
     check.input("weights.q", weights.q);
     check_layer_cache(check, "cache", plan, cache, x.dtype(), cache_shape());
     const TensorView input = check_tokens(check, "x", x, plan.queries(), weights.kv_down.size(1));
@@ -177,6 +179,7 @@ struct LatentAttention::Impl {
   void backward(Context& ctx, const PagedPlan& plan, const KeyValue& cache, const Saved& saved,
                 const TensorView& dy, const Gradients& gradients) {
     const Check check(ctx, "backward", name);
+    const ProfileRange range(ctx, name, "backward");
     check_backward(check, plan, cache, saved, dy, gradients);
     const std::int64_t tokens = plan.queries();
     const TensorView upstream = check_tokens(check, "dy", dy, tokens, weights.out.size(0));

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/fp8/internal/launch.h"
 #include "amaxis/layers/internal/linear_products.h"
 #include "amaxis/layers/internal/linear_replay.h"
@@ -68,6 +69,7 @@ struct Linear::Impl {
 
   Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
     const Check check = begin(ctx, training ? "forward" : "evaluate");
+    const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
     const Matrix input = check.input("x", x).floating().last_axis(masters.inputs()).rows();
     const Destination output = *result(check, "y", y, x.shape().with(-1, masters.outputs()));
     check.apart("y", y.tensor, "x", x);
@@ -157,6 +159,7 @@ void Linear::evaluate(Context& ctx, const TensorView& x, const Output& y) {
 void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
                       const Gradients& gradients) {
   const Check check = impl_->begin(ctx, "backward");
+  const ProfileRange range(ctx, impl_->name, "backward");
   impl_->check_saved(check, saved);
   const Shape y_shape = saved.x_shape_.with(-1, impl_->masters.outputs());
   const Matrix grad = check.input("dy", dy).floating().shape(y_shape).rows();
@@ -165,6 +168,7 @@ void Linear::backward(Context& ctx, const Saved& saved, const TensorView& dy,
 
 Linear::Saved Linear::forward_from(Context& ctx, const Source& x, const Output& y, bool training) {
   const Check check = impl_->begin(ctx, training ? "forward" : "evaluate");
+  const ProfileRange range(ctx, impl_->name, training ? "forward" : "evaluate");
   const Matrix input = x.matrix();
   const Destination output = *impl_->result(check, "y", y, {input.rows, impl_->masters.outputs()});
   return impl_->project(ctx, x, {input.rows, input.columns}, output, training);
@@ -173,6 +177,7 @@ Linear::Saved Linear::forward_from(Context& ctx, const Source& x, const Output& 
 void Linear::backward_from(Context& ctx, const Saved& saved, const Source& dy,
                            const Gradients& gradients) {
   const Check check = impl_->begin(ctx, "backward");
+  const ProfileRange range(ctx, impl_->name, "backward");
   impl_->check_saved(check, saved);
   impl_->backward(ctx, saved, dy, impl_->check_gradients(check, saved, {}, gradients));
 }

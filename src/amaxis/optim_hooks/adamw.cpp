@@ -12,6 +12,7 @@
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/internal/dispatch.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/core/internal/recording.h"
 #include "amaxis/fp8/internal/backend.h"
 #include "amaxis/optim_hooks/internal/adamw_job.h"
@@ -142,6 +143,7 @@ AdamW& AdamW::operator=(AdamW&&) noexcept = default;
 AdamW::~AdamW() = default;
 
 void AdamW::step(Context& ctx, const StepCheck& check) {
+  const ProfileRange range(ctx, "AdamW", "step");
   impl_->check(ctx, "AdamW::step").input("check", check.device_values());
   if (Recording* const recording = recording_of(ctx)) impl_->keep_rate_for_replays(*recording);
   const AdamWJob job{

@@ -6,6 +6,7 @@
 
 #include "amaxis/core/error.h"
 #include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/profile_range.h"
 #include "amaxis/fp8/advance.h"
 #include "amaxis/fp8/internal/backend.h"
 #include "amaxis/optim_hooks/adamw.h"
@@ -57,6 +58,7 @@ struct StepHooks::Impl {
   }
 
   void after_step(Context& ctx, const AdamW* optimizer) {
+    const ProfileRange range(ctx, "StepHooks", "after_step");
     health_replay.check_step(ctx);
     if (!group_is_current(ctx)) make_group(ctx, "after_step");
     const Tensor observations = amax_groups.empty() ? Tensor() : pending_observations(ctx, *group);
@@ -104,6 +106,7 @@ StepHooks::~StepHooks() = default;
 
 StepCheck StepHooks::before_step(Context& ctx, std::span<const TensorView> gradients,
                                  const StepCheckOptions& options) {
+  const ProfileRange range(ctx, "StepHooks", "before_step");
   return {ctx, gradients, options};
 }
 
