@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <thread>
 
 #include "amaxis/attention/cuda/longest_first.h"
 #include "attention/dense_call.h"
@@ -108,6 +109,16 @@ TEST_P(HopperAttention, NanInTheNextSequenceChangesNoBit) {
   }
 }
 
+// Making a tensor map needs a CUDA context, which a new thread does not have.
+TEST_P(HopperAttention, CanBeAThreadsFirstCall) {
+  const Tensor x = random(bf16, {1, 20, 1, 8}, 1);
+  const Tensor here = poisoned(bf16, x.shape());
+  const Tensor there = poisoned(bf16, x.shape());
+  attention(ctx(), {x, x, x}, {here});
+  std::thread([&] { EXPECT_NO_THROW(attention(ctx(), {x, x, x}, {there})); }).join();
+  EXPECT_EQ(floats(there), floats(here));
+}
+
 TEST(LongestFirst, TakesEachShareOnceAndASectionsLongTilesFirst) {
   flash::Layout layout;
   layout.queries = {.count = 5, .tokens = 5 * 300, .longest = 300};
@@ -127,6 +138,19 @@ TEST(LongestFirst, TakesEachShareOnceAndASectionsLongTilesFirst) {
   EXPECT_EQ(
       std::vector(first_rows.begin() + 12, first_rows.end()),
       (std::vector{256, 256, 256, 256, 128, 128, 128, 128, 0, 0, 0, 0, 256, 256, 128, 128, 0, 0}));
+}
+
+TEST(LongestFirst, OrdersPackedSequencesOfOneLength) {
+  const std::int64_t offsets[] = {0, 256, 512};
+  flash::Layout layout;
+  layout.queries = {.offsets = offsets, .count = 2, .tokens = 512, .longest = 256};
+  const std::int64_t shares = flash::row_shares(layout, 128);
+  const cuda::LongestFirst order(layout, layout.queries, shares, 1);
+  std::vector<int> ends;
+  for (unsigned block = 0; block < shares; ++block) {
+    ends.push_back(flash::row_share(layout, order.share(block), 128).span.end);
+  }
+  EXPECT_EQ(ends, (std::vector{256, 256, 128, 128, 0, 0}));  // each has a spare tile
 }
 
 }  // namespace

@@ -20,8 +20,11 @@ TEST_F(EmulatedAttention, OffsetsPast2To31) {
     EXPECT_EQ(cudaHostRegister(memory + row * test::kFarStride, test::kFarSlotBytes, 0),
               cudaSuccess);
   }
-  Context ctx(Device::cuda());
-  test::expect_far_rows_match_compact_ones(ctx, memory);
+  set_compute_capability(90);
+  for (const CudaKernels kernels : {CudaKernels::mma, CudaKernels::hopper}) {
+    Context ctx(Device::cuda(), {.cuda_kernels = kernels});
+    test::expect_far_rows_match_compact_ones(ctx, memory);
+  }
   for (int row = 0; row < 3; ++row) {
     EXPECT_EQ(cudaHostUnregister(memory + row * test::kFarStride), cudaSuccess);
   }
@@ -40,6 +43,12 @@ TEST_F(EmulatedAttention, MoreThan65535SequenceHeadPairs) {
   const Tensor out(ctx, DType::bf16, x.shape());
   attention(ctx, {x, x, x, &plan}, {out});
   EXPECT_EQ(to_floats(ctx, out), to_floats(ctx, x));
+}
+
+TEST_F(EmulatedAttention, HopperKernelsAreRefusedOnOtherCards) {
+  set_compute_capability(89);
+  EXPECT_REFUSED(Context(Device::cuda(), {.cuda_kernels = CudaKernels::hopper}), "cuda_kernels",
+                 "9.0", "8.9");
 }
 
 }  // namespace

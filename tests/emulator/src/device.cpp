@@ -8,6 +8,8 @@
 #include <string_view>
 #include <utility>
 
+#include "allocations.h"
+
 namespace amaxis::emulator {
 namespace {
 
@@ -57,6 +59,11 @@ std::unique_lock<std::recursive_mutex> lock_device() {
 Counters counters() {
   const auto lock = lock_device();
   return totals;
+}
+
+bool& thread_has_context() {
+  thread_local bool bound = false;
+  return bound;
 }
 
 Counters& mutable_counters() {
@@ -148,7 +155,18 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : refuse(cudaErrorInvalidDevice, "there is only device 0");
+  if (device != 0) return refuse(cudaErrorInvalidDevice, "there is only device 0");
+  thread_has_context() = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
+  const auto lock = lock_device();
+  *attributes = {};
+  const Space space = space_of(ptr, 0);
+  if (space == Space::kDevice) attributes->type = cudaMemoryTypeDevice;
+  if (space == Space::kPinned) attributes->type = cudaMemoryTypeHost;
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {

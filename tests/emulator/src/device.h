@@ -22,6 +22,9 @@ std::unique_lock<std::recursive_mutex> lock_device();
 
 Counters& mutable_counters();
 
+// Whether this host thread has called cudaSetDevice, as the driver's own functions need.
+bool& thread_has_context();
+
 // The most shared memory that a block can ask for.
 size_t shared_bytes_limit();
 

@@ -36,6 +36,7 @@ CUresult encode_tiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t ran
                       CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
                       CUtensorMapFloatOOBfill fill) {
   const auto lock = lock_device();
+  if (!thread_has_context()) return CUDA_ERROR_INVALID_CONTEXT;
   const bool emulated = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == kRank &&
                         interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
                         swizzle == CU_TENSOR_MAP_SWIZZLE_128B &&

@@ -9,8 +9,9 @@
 namespace amaxis::cuda {
 
 // Segments go in sections whose streamed tensors fit the L2 cache together. Within a section, all
-// the longest tiles come first. Packed sequences, whose lengths only the device knows, stay in the
-// order of layout.h: one sequence after another, and each longest first.
+// the longest tiles come first. Packed sequences of different lengths stay in the order of
+// layout.h: one sequence after another, and each longest first. Either way every share is taken
+// once, whatever lengths a graph is replayed with.
 class LongestFirst {
  public:
   // `owned` is what the `shares` divide, and each segment streams up to `streamed_bytes`.
@@ -18,8 +19,10 @@ class LongestFirst {
                std::int64_t streamed_bytes)
       : kv_heads_(layout.kv_heads) {
     constexpr std::int64_t kCacheBytes = 32 << 20;
-    if (owned.offsets != nullptr || shares == 0) return;
-    segments_ = static_cast<unsigned>(owned.count * layout.kv_heads);
+    const std::int64_t segments = owned.count * layout.kv_heads;
+    const bool equal_lengths = owned.tokens == owned.count * owned.longest;
+    if (shares == 0 || !equal_lengths || shares % segments != 0) return;
+    segments_ = static_cast<unsigned>(segments);
     tiles_ = static_cast<unsigned>(shares / segments_);
     section_ = static_cast<unsigned>(
         std::clamp<std::int64_t>(kCacheBytes / (streamed_bytes + 1), 1, segments_));

@@ -21,6 +21,17 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+// The driver's functions need a context, which a thread lacks until the runtime has bound one.
+// cudaSetDevice does that, but DeviceGuard skips it where the index is already right.
+CUresult with_context_of(const void* device_memory, const auto& driver_call) {
+  if (const CUresult status = driver_call(); status != CUDA_ERROR_INVALID_CONTEXT) return status;
+  cudaPointerAttributes owner{};
+  check_status(cudaPointerGetAttributes(&owner, device_memory), "cudaPointerGetAttributes");
+  const DeviceGuard guard(owner.device);
+  check_status(cudaSetDevice(owner.device), "cudaSetDevice");
+  return driver_call();
+}
+
 struct Axis {
   std::int64_t size;
   std::int64_t stride;  // in elements
@@ -52,10 +63,11 @@ HeadsMap map_heads(const Heads& tensor, const Sequences& sequences, int heads, T
                             static_cast<cuuint32_t>(tile.rows / tile.heads), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   static const auto encode = find_encoder();
-  const CUresult status =
-      encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, extents, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = with_context_of(tensor.data, [&] {
+    return encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, extents, strides,
+                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  });
   if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled: error {}", static_cast<int>(status));
   return result;
 }
