@@ -4,6 +4,7 @@
 
 #include "amaxis/attention/internal/arguments.h"
 #include "amaxis/attention/internal/paged_arguments.h"
+#include "amaxis/attention/internal/paged_replay.h"
 #include "amaxis/core/internal/dispatch.h"
 
 namespace amaxis {
@@ -51,7 +52,7 @@ Inputs inputs_of(const MlaInputs& in) {
 
 flash::Operands check_inputs(const Check& check, const PagedPlan::Impl& plan, const Inputs& in,
                              const PagedOptions& options) {
-  flash::Operands operands{.layout = plan.layout,
+  flash::Operands operands{.layout = flash::layout_of(check.context(), plan),
                            .q = flash::check_queries(check, in.q.name, in.q.view, plan),
                            .k = flash::check_cache(check, in.k.name, in.k.view, plan),
                            .v = flash::check_cache(check, in.v.name, in.v.view, plan),
@@ -108,7 +109,8 @@ void forward(Context& ctx, const Check& check, const PagedPlan& plan, const Inpu
 class CacheGradient {
  public:
   CacheGradient(Context& ctx, const PagedPlan::Impl& plan, int heads, const Heads& cache)
-      : packed_(ctx, DType::f32, {cache ? plan.layout.keys.tokens : 0, heads, cache.width}),
+      : packed_(ctx, DType::f32,
+                {cache ? flash::layout_of(ctx, plan).keys.tokens : 0, heads, cache.width}),
         fold_{heads_of(packed_),       cache,           heads, plan.pages, plan.page_size,
               plan.tables.use_offsets, plan.tables.uses} {}
 

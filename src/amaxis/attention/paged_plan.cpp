@@ -58,6 +58,7 @@ PagedPlan::PagedPlan(Context& ctx, const PagedBatch& batch) : PagedPlan() {
 }
 
 void PagedPlan::update(Context& ctx, const PagedBatch& batch) {
+  refuse_capture(ctx, "PagedPlan::update", "update the plan between replays");
   if (!impl_) impl_ = std::make_unique<Impl>();
   Impl& plan = *impl_;
   flash::check_batch(Check(ctx, "PagedPlan"), batch, plan.marks);

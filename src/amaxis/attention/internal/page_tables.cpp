@@ -1,6 +1,7 @@
 #include "amaxis/attention/internal/page_tables.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <tuple>
 
@@ -62,6 +63,8 @@ std::int64_t build_tables(const PagedBatch& batch, Tables& tables) {
     width = std::max(width, ceil_div(keys, batch.page_size));
   }
 
+  width = width > 0 ? static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(width)) : 0;
+
   // A counting sort by page. Filling moves each page's offset up to the next one's.
   tables.table.assign(batch.lengths.size() * width, 0);
   tables.use_offsets.assign(batch.pages + 2, 0);
@@ -71,7 +74,7 @@ std::int64_t build_tables(const PagedBatch& batch, Tables& tables) {
   });
   std::partial_sum(tables.use_offsets.begin(), tables.use_offsets.end(),
                    tables.use_offsets.begin());
-  tables.uses.resize(tables.use_offsets.back());
+  tables.uses.resize(tables.table.size());
   for_each_use(batch, tables, [&](std::int64_t, std::int64_t, int page, PageUse use) {
     tables.uses[tables.use_offsets[page + 1]++] = use;
   });

@@ -9,6 +9,7 @@
 #include "amaxis/attention/internal/layout.h"
 #include "amaxis/attention/paged_plan.h"
 #include "amaxis/core/internal/check.h"
+#include "amaxis/core/internal/recording.h"
 #include "amaxis/core/tensor.h"
 #include "amaxis/core/transfer.h"
 
@@ -39,7 +40,7 @@ struct PageTables {
   Array<std::int32_t> positions{};  // these two are in the caller's order
   Array<Slot> slots{};
   Array<std::int64_t> use_offsets{};  // [pages + 1]
-  Array<PageUse> uses{};              // by page, then by sequence
+  Array<PageUse> uses{};              // by page, then by sequence; as long as `table`
   Array<PageCopy> copies{};
 
   /// Calls visit(own array, other's array) for each.
@@ -72,7 +73,8 @@ struct PageMarks {
 /// Refuses a batch that attention cannot use.
 void check_batch(const Check& check, const PagedBatch& batch, PageMarks& marks);
 
-/// Returns the width of the compacted table.
+/// Returns the width of the compacted table, a power of two. No table's size depends otherwise on
+/// the lengths, so a captured graph finds them in place while histories grow.
 std::int64_t build_tables(const PagedBatch& batch, PageTables<HostArray>& tables);
 
 /// Why the batch's queries cannot be appended; empty if they can.
@@ -95,6 +97,7 @@ struct PagedPlan::Impl {
   std::optional<Transfer> staging;
   flash::PageTables<flash::HostArray> host_tables;
   flash::PageMarks marks;
+  Lifeline lifeline;
 };
 
 }  // namespace amaxis

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "amaxis/attention/internal/paged_replay.h"
 #include "amaxis/core/internal/head_arguments.h"
 
 namespace amaxis::flash {
@@ -9,6 +10,7 @@ namespace amaxis::flash {
 const PagedPlan::Impl& check_paged_plan(const Check& check, const PagedPlan& plan) {
   if (!plan.positions()) check.refuse("plan", "one that holds a batch", "an empty one");
   check.input("plan", plan.positions());
+  watch_plan(check.context(), *plan.impl());
   return *plan.impl();
 }
 
