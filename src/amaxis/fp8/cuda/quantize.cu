@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
 template <class T, DType Format>
 class TileCast {
  public:
-  // The whole block calls this. Raises `amax`. `sums` is skipped if its data is null.
+  // The whole block calls this. Raises `amax`. `sums` is written only if `Sums`.
+  template <bool Sums>
   __device__ __forceinline__ void run(const Planes& planes, const Matrix& sums, Corner tile,
                                       const Divisor& divisor, float& amax) {
     const Corner patch = TilingOf<T>::own_patch(tile);
@@ -42,9 +43,10 @@ class TileCast {
     const bool inside = planes.x.remaining(patch.row, byte) > 0;
     Patch<4> raw = {};
     if (inside) raw = load_patch<4>(planes.x, patch.row, byte);
-    if (sums.data != nullptr) {
-      summer_.store(sums, tile,
-                    [&](int row, int column) { return Values<T>(raw.rows[row]).value[column]; });
+    if constexpr (Sums) {
+      __shared__ ColumnSums<kVectorWidth<T>> summer;
+      summer.store(sums, tile,
+                   [&](int row, int column) { return Values<T>(raw.rows[row]).value[column]; });
     }
     Patch<kCodeWords> codes = {};
     if (inside) {
@@ -61,18 +63,22 @@ class TileCast {
   static constexpr int kCodeWords = kVectorWidth<T> / 4;
 
   TransposedTile<kCodeWords> transposer_;
-  ColumnSums<kVectorWidth<T>> summer_;
 };
 
-template <class T, DType Format>
-__global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
+// The sums need more registers.
+constexpr int blocks_per_multiprocessor(bool sums) {
+  return sums ? 2 : kTilesPerMultiprocessor;
+}
+
+template <class T, DType Format, bool Sums>
+__global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor(Sums))
     quantize_kernel(QuantizeJob job, Planes planes, TilingOf<T> tiling, Tally* tally) {
   __shared__ TileCast<T, Format> cast;
   __shared__ float true_scale;
   const Divisor divisor(tensor_scale(job, tally));
   float amax = 0.0f;
   for (std::int64_t index = blockIdx.x; index < tiling.count; index += gridDim.x) {
-    cast.run(planes, job.column_sums, tiling.tile(index), divisor, amax);
+    cast.template run<Sums>(planes, job.column_sums, tiling.tile(index), divisor, amax);
   }
   const CastEnd end = finish_cast(job, amax, tally);
   if (threadIdx.x == 0) {
@@ -87,7 +93,7 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerMultiprocessor)
   // launch that might.
   const Divisor corrected(true_scale);
   for (std::int64_t index = 0; index < tiling.count; ++index) {
-    cast.run(planes, {}, tiling.tile(index), corrected, amax);
+    cast.template run<false>(planes, {}, tiling.tile(index), corrected, amax);
   }
 }
 
@@ -109,6 +115,12 @@ Planes planes_of(const QuantizeJob& job) {
   return {plane_of(job.x), plane_of(job.codes), plane_of(job.transposed)};
 }
 
+template <class T, bool Sums>
+auto quantize_kernel_for(DType format) {
+  return format == DType::e4m3 ? quantize_kernel<T, DType::e4m3, Sums>
+                               : quantize_kernel<T, DType::e5m2, Sums>;
+}
+
 template <class T>
 void quantize_as(Context& ctx, const QuantizeJob& job) {
   Tally* tally = tally_of(ctx);
@@ -119,9 +131,13 @@ void quantize_as(Context& ctx, const QuantizeJob& job) {
   }
   const Planes planes = planes_of<T>(job);
   const TilingOf<T> tiling = tiling_of<T>(planes.x);
+  const bool sums = job.column_sums.data != nullptr;
   const auto kernel =
-      job.format == DType::e4m3 ? quantize_kernel<T, DType::e4m3> : quantize_kernel<T, DType::e5m2>;
-  launch(ctx, "fp8_quantize", kernel, tiling.launch_shape(ctx), job, planes, tiling, tally);
+      sums ? quantize_kernel_for<T, true>(job.format) : quantize_kernel_for<T, false>(job.format);
+  const LaunchShape shape = {
+      .grid = striding_grid(ctx, tiling.count, blocks_per_multiprocessor(sums)),
+      .block = kTileThreads};
+  launch(ctx, "fp8_quantize", kernel, shape, job, planes, tiling, tally);
 }
 
 }  // namespace

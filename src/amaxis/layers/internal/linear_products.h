@@ -24,12 +24,13 @@ class LinearProducts {
   /// Refuses a strategy that the device or the formats do not allow.
   LinearProducts(Context& ctx, const Check& check, const LayerRecipe& recipe, const Matrix& weight);
 
-  /// In training, observes x and the weight, and returns what the weight gradient needs of x.
-  CastBuffers forward(Context& ctx, Source x, const Matrix& bias, const Destination& y,
+  /// `source` is x. In training, observes x and the weight, and returns what the weight gradient
+  /// needs of x.
+  CastBuffers forward(Context& ctx, Source source, const Matrix& bias, const Destination& y,
                       bool training);
 
-  /// `activations` is the type that x had.
-  void backward(Context& ctx, const Operand& x, DType activations, Source dy,
+  /// `source` is dy, and `activations` is the type that x had.
+  void backward(Context& ctx, const Operand& x, DType activations, Source source,
                 const LinearGradients& gradients);
 
   ScalingState state;

@@ -5,8 +5,6 @@
 namespace amaxis::cuda {
 namespace {
 
-constexpr int kChunksPerMultiprocessor = 3;
-
 // These two return the amax of the values in this thread's share of the block's chunk.
 
 __device__ __forceinline__ float update_chunk(const AdamWJob& job, const AdamWEntry& entry,
@@ -56,8 +54,7 @@ __device__ __forceinline__ float read_chunk(const AdamWEntry& entry) {
 }
 
 // Every block reads the step count, so the last one to finish raises it.
-__global__ void __launch_bounds__(kChunkThreads, kChunksPerMultiprocessor)
-    adamw_kernel(AdamWJob job, std::uint32_t* finished_blocks) {
+__global__ void adamw_kernel(AdamWJob job, std::uint32_t* finished_blocks) {
   __shared__ AdamWCoefficients step;
   const bool updates = job.verdict->skip == 0;
   if (job.chunks > 0) {
