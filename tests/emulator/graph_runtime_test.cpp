@@ -77,6 +77,33 @@ TEST_F(EmulatedGraph, ALoopsOwnCaptureRefusesWaitsAndHealth) {
   }));
 }
 
+TEST_F(EmulatedGraph, ALoopsOwnCaptureKeepsWhatIsFreedAfterItsFirstWork) {
+  const RankGroup group([&](Context&, const TensorView& values, Reduction) {
+    cudaMemsetAsync(values.data(), 0, values.bytes(), stream());
+  });
+  Tensor x;
+  const Tensor y(ctx_, DType::f32, {1});
+  const std::pair<std::function<void()>, float> works_and_results[] = {
+      {[&] { copy(ctx_, x, y); }, 3},
+      {[&] { cast(ctx_, x, y); }, 3},
+      {[&] { zero(ctx_, x); }, 0},
+      {[&] { group.all_reduce(ctx_, x, Reduction::sum); }, 0}};
+  for (const auto& [work, result] : works_and_results) {
+    x = from_floats(ctx_, std::vector{3.0f}, DType::f32, {1});
+    zero(ctx_, y);
+    cudaGraphExec_t executable = capture([&] {
+      work();
+      x = {};
+    });
+    const Tensor later = from_floats(ctx_, std::vector{7.0f}, DType::f32, {1});
+    ASSERT_EQ(cudaGraphLaunch(executable, stream()), cudaSuccess);
+    EXPECT_EQ(to_floats(ctx_, y), std::vector{result});
+    EXPECT_EQ(to_floats(ctx_, later), std::vector{7.0f});
+    cudaGraphExecDestroy(executable);
+    ctx_.release_cached_memory();
+  }
+}
+
 TEST_F(EmulatedGraph, NothingAsksAboutAStreamThatTheLoopHasDestroyed) {
   cudaStream_t own = nullptr;
   cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking);

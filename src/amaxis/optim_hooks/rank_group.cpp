@@ -5,6 +5,7 @@
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/internal/config.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/graph_runtime.h"
 #include "amaxis/optim_hooks/internal/transport.h"
 
 namespace amaxis {
@@ -75,7 +76,9 @@ void RankGroup::all_reduce(Context& ctx, std::span<const TensorView> tensors,
   for (const TensorView& values : tensors) {
     check.output("values", values).dtype(DType::f32).contiguous();
   }
-  if (impl_) impl_->all_reduce(ctx, tensors, reduction);
+  if (!impl_) return;
+  if (GraphRuntime* const gpu = graph_runtime(ctx)) gpu->notice_capture();
+  impl_->all_reduce(ctx, tensors, reduction);
 }
 
 }  // namespace amaxis

@@ -190,6 +190,7 @@ bool Blas::try_gemm(Context& ctx, const Gemm& gemm) {
   const float one = 1.0f;
   const float keep = gemm.accumulate ? 1.0f : 0.0f;
   const bool on_device = gemm.alpha != nullptr;
+  graph_runtime(ctx)->notice_capture();
   note_kernel(ctx, is_fp8(gemm.a.stored.dtype) ? "cublaslt_fp8" : "cublaslt");
   check_blas(cublasLtMatmul(state_->handle, &descriptors.operation, on_device ? gemm.alpha : &one,
                             gemm.b.stored.data, &descriptors.a, gemm.a.stored.data, &descriptors.b,

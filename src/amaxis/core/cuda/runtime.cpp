@@ -101,11 +101,13 @@ class CudaRuntime final : public GraphRuntime {
 
   void copy(void* to, const void* from, std::int64_t bytes) override {
     const DeviceGuard guard(index_);
+    notice_capture();
     check_status(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy");
   }
 
   void zero(void* data, std::int64_t bytes) override {
     const DeviceGuard guard(index_);
+    notice_capture();
     check_status(cudaMemsetAsync(data, 0, bytes, stream_), "zero");
   }
 
@@ -258,6 +260,7 @@ unsigned linear_grid(std::int64_t blocks) {
 void prepare_launch(Context& ctx, const char* name, const void* kernel, size_t shared_bytes) {
   // Without asking, a block gets 48 KiB, and its static shared memory counts towards that.
   constexpr size_t kAlwaysAvailable = 16 << 10;
+  runtime_of(ctx).notice_capture();
   note_kernel(ctx, name);
   if (shared_bytes <= kAlwaysAvailable) return;
   check_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

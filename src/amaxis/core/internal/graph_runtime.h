@@ -29,6 +29,9 @@ class GraphRuntime : public Runtime {
   /// The last answer, which may be out of date. For destructors: a loop may have destroyed its
   /// stream by then, so they must not ask CUDA about it.
   virtual GraphToken last_captured_graph() const = 0;
+  /// Comes before work is queued, so that a tensor that is freed after that work finds the last
+  /// answer up to date.
+  void notice_capture() { captured_graph(); }
 
   GraphMemory memory;
   PlanWatch plans;
