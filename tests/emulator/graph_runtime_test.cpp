@@ -104,6 +104,21 @@ TEST_F(EmulatedGraph, ALoopsOwnCaptureKeepsWhatIsFreedAfterItsFirstWork) {
   }
 }
 
+TEST_F(EmulatedGraph, OutOfMemoryInACaptureNamesTheRemedyAndKeepsTheCache) {
+  const std::int64_t available = ctx_.available_memory();
+  const auto take = [&](std::int64_t tenths) {
+    const Tensor tensor(ctx_, DType::u8, {available / 10 * tenths});
+  };
+  take(4);
+  EXPECT_REFUSED(Graph(ctx_, [&] { take(7); }), "out of memory", "release_cached_memory()");
+  EXPECT_EQ(ctx_.available_memory(), available);
+  cudaGraphExecDestroy(
+      capture([&] { EXPECT_REFUSED(take(7), "out of memory", "release_cached_memory()"); }));
+  EXPECT_EQ(ctx_.available_memory(), available);
+  ctx_.release_cached_memory();
+  EXPECT_NO_THROW(Graph(ctx_, [&] { take(7); }));
+}
+
 TEST_F(EmulatedGraph, NothingAsksAboutAStreamThatTheLoopHasDestroyed) {
   cudaStream_t own = nullptr;
   cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking);

@@ -32,8 +32,12 @@ struct DestroyStream {
   void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
 };
 
+// cudaFree finds the device from the address, and waits for it.
 struct Free {
-  void operator()(void* data) const { cudaFree(data); }
+  void operator()(void* data) const {
+    const RelaxedCapture relaxed;  // another stream may be captured
+    cudaFree(data);
+  }
 };
 
 class CudaRuntime final : public GraphRuntime {
@@ -74,14 +78,7 @@ class CudaRuntime final : public GraphRuntime {
     return data;
   }
 
-  // cudaFree finds the device from the address, and waits for it, which would end a capture.
-  void deallocate(void* data) noexcept override {
-    if (last_captured_graph()) {
-      unfreed_.emplace_back(data);
-    } else {
-      cudaFree(data);
-    }
-  }
+  void deallocate(void* data) noexcept override { Free()(data); }
 
   void note_lent(void* block, std::int64_t bytes) noexcept override {
     hw::note_usable_bytes(block, bytes);
@@ -116,7 +113,6 @@ class CudaRuntime final : public GraphRuntime {
     const DeviceGuard guard(index_);
     check_status(cudaStreamSynchronize(stream_), "synchronize");
     loop_captures_.note_no_capture();
-    unfreed_.clear();
   }
 
   bool is_capturing() const override { return is_captured(stream_); }
@@ -155,7 +151,6 @@ class CudaRuntime final : public GraphRuntime {
   bool has_allocator_;
   GraphToken own_capture_;
   LoopCaptures loop_captures_;
-  std::vector<std::unique_ptr<void, Free>> unfreed_;
   cudaStream_t stream_ = nullptr;
   std::unique_ptr<CUstream_st, DestroyStream> own_stream_;
 };

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <string>
 #include <utility>
 
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/graph_runtime.h"
 #include "amaxis/core/internal/portable.h"
 
 namespace amaxis {
@@ -19,6 +21,11 @@ std::int64_t block_size(std::int64_t bytes) {
 
 double mebibytes(std::int64_t bytes) {
   return static_cast<double>(bytes) / (1 << 20);
+}
+
+// Freeing waits for the device, which would end a capture.
+bool can_free(const Runtime& runtime, Device device) {
+  return !device.is_cuda() || !static_cast<const GraphRuntime&>(runtime).is_capturing();
 }
 
 }  // namespace
@@ -37,9 +44,15 @@ void* Pool::allocate(std::int64_t bytes) {
   if (bytes == 0) return nullptr;
   void* data = user_allocator_ ? user_allocator_->allocate(bytes) : take_block(block_size(bytes));
   if (data == nullptr) {
-    fail("out of memory on {}: asked for {:.1f} MiB, with {:.1f} MiB in use and {:.1f} MiB free",
+    const std::string advice =
+        bytes_cached() == 0 ? ""
+                            : fmt::format(
+                                  "; a capture cannot free the {:.1f} MiB that are cached, so call "
+                                  "release_cached_memory() before it",
+                                  mebibytes(bytes_cached()));
+    fail("out of memory on {}: asked for {:.1f} MiB, with {:.1f} MiB in use and {:.1f} MiB free{}",
          to_string(device_), mebibytes(bytes), mebibytes(bytes_in_use_),
-         mebibytes(runtime_.free_memory()));
+         mebibytes(runtime_.free_memory()), advice);
   }
   const std::uintptr_t alignment = device_.is_cuda() ? 256 : 64;
   if (user_allocator_ && reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
@@ -77,7 +90,7 @@ void* Pool::take_block(std::int64_t block_bytes) {
   SizeClass& size_class = classes_[block_bytes];
   size_class.free_blocks.reserve(std::bit_ceil(size_class.blocks + 1));
   void* block = runtime_.allocate(block_bytes);
-  if (block == nullptr) {
+  if (block == nullptr && can_free(runtime_, device_)) {
     release_cached();
     block = runtime_.allocate(block_bytes);
   }
