@@ -119,6 +119,65 @@ TEST_F(EmulatedGraph, OutOfMemoryInACaptureNamesTheRemedyAndKeepsTheCache) {
   EXPECT_NO_THROW(Graph(ctx_, [&] { take(7); }));
 }
 
+class CudaAllocator final : public Allocator {
+ public:
+  void* allocate(std::size_t bytes) override {
+    void* data = nullptr;
+    cudaMalloc(&data, bytes);
+    return data;
+  }
+  void deallocate(void* data, std::size_t /*bytes*/) noexcept override { cudaFree(data); }
+};
+
+TEST_F(EmulatedGraph, EarlierDownloadsCanBeReadDuringALoopsOwnCapture) {
+  Context lent(Device::cuda(),
+               {.stream = stream(), .allocator = std::make_shared<CudaAllocator>()});
+  for (Context* ctx : {&ctx_, &lent}) {
+    test::LinearLoop loop(*ctx, Scaling::delayed);
+    loop.hooks.measure_health(*ctx, 1);
+    loop.step();
+    const Tensor x = from_floats(*ctx, std::vector{3.0f}, DType::f32, {1});
+    Transfer transfer(*ctx, DType::f32, {1});
+    transfer.download(*ctx, x);
+    cudaGraphExecDestroy(capture([&] {
+      EXPECT_EQ(*transfer.host().data<float>(), 3);
+      zero(*ctx, x);
+      EXPECT_TRUE(transfer.ready());
+      EXPECT_TRUE(loop.hooks.poll_health());
+      EXPECT_REFUSED(transfer.upload(*ctx, x), "Transfer::upload", "captured");
+    }));
+  }
+}
+
+TEST_F(EmulatedGraph, TransfersAndPlansMayBeDestroyedDuringACapture) {
+  const std::int64_t live = counters().live_allocations;
+  for (const bool loops_own : {false, true}) {
+    std::optional<Transfer> transfer(std::in_place, ctx_, DType::f32, Shape{1});
+    std::optional<SequencePlan> plan = SequencePlan::uniform(ctx_, 1, 8);
+    const std::int64_t with_both = counters().live_allocations;
+    const auto destroy = [&] {
+      transfer.reset();
+      plan.reset();
+      EXPECT_EQ(counters().live_allocations, with_both) << "freeing waits for the device";
+    };
+    if (loops_own) {
+      cudaGraphExecDestroy(capture(destroy));
+    } else {
+      EXPECT_NO_THROW(Graph(ctx_, destroy));
+    }
+    ctx_.release_cached_memory();
+    EXPECT_EQ(counters().live_allocations, live);
+  }
+}
+
+TEST_F(EmulatedGraph, TransfersThatComeAndGoDoNotPileUp) {
+  const std::int64_t live = counters().live_allocations;
+  for (int i = 0; i < 3; ++i) {
+    const Transfer transfer(ctx_, DType::f32, {1});
+    EXPECT_EQ(counters().live_allocations, live + 1);
+  }
+}
+
 TEST_F(EmulatedGraph, NothingAsksAboutAStreamThatTheLoopHasDestroyed) {
   cudaStream_t own = nullptr;
   cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking);

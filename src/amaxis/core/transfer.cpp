@@ -1,5 +1,7 @@
 #include "amaxis/core/transfer.h"
 
+#include <utility>
+
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/internal/graph_runtime.h"
 
@@ -16,12 +18,16 @@ struct Transfer::Impl {
   std::shared_ptr<Context::Impl> owner;
   std::unique_ptr<HostBuffer> buffer;
   TensorView view;
-  const GraphRuntime* gpu = nullptr;
+  GraphRuntime* gpu = nullptr;
 
-  void refuse_capture(std::string_view call) const {
-    // The buffer stays readable after a loop has destroyed its stream.
-    if (gpu == nullptr || !gpu->last_captured_graph()) return;
-    if (gpu->is_capturing()) fail_in_capture(call, kOutsideOnly);
+  ~Impl() {
+    if (gpu != nullptr && buffer) gpu->retire(std::move(buffer));
+  }
+
+  // A replay would skip the call. A loop's own capture is not asked about, because the buffer stays
+  // readable after the loop has destroyed its stream.
+  void refuse_graph(std::string_view call) const {
+    if (gpu != nullptr && gpu->recording != nullptr) fail_in_capture(call, kOutsideOnly);
   }
 };
 
@@ -57,12 +63,12 @@ void Transfer::download(Context& ctx, const TensorView& from) {
 }
 
 bool Transfer::ready() const {
-  impl_->refuse_capture("Transfer::ready");
+  impl_->refuse_graph("Transfer::ready");
   return impl_->buffer->ready();
 }
 
 const TensorView& Transfer::host() {
-  impl_->refuse_capture("Transfer::host");
+  impl_->refuse_graph("Transfer::host");
   impl_->buffer->wait();
   return impl_->view;
 }

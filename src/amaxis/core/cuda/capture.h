@@ -7,7 +7,8 @@
 
 namespace amaxis::cuda {
 
-// Lets this thread call cudaMalloc during a capture. A replay does not repeat such a call.
+// Lets this thread allocate, or ask about an event, during a capture. A replay does not repeat such
+// a call.
 class RelaxedCapture {
  public:
   RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }

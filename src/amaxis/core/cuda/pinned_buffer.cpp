@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "amaxis/core/cuda/capture.h"
 #include "amaxis/core/cuda/device.h"
 #include "amaxis/core/internal/fail.h"
 
@@ -9,13 +10,18 @@ namespace amaxis::cuda {
 namespace {
 
 struct FreePinned {
-  void operator()(void* data) const { cudaFreeHost(data); }
+  void operator()(void* data) const {
+    const RelaxedCapture relaxed;
+    cudaFreeHost(data);
+  }
 };
 
+// The event is never recorded during a capture, so asking about it disturbs none.
 class PinnedBuffer final : public HostBuffer {
  public:
   PinnedBuffer(int device, std::int64_t bytes) : device_(device) {
     const DeviceGuard guard(device_);
+    const RelaxedCapture relaxed;
     void* data = nullptr;
     const cudaError_t status =
         cudaHostAlloc(&data, std::max<std::int64_t>(bytes, 1), cudaHostAllocDefault);
@@ -29,6 +35,7 @@ class PinnedBuffer final : public HostBuffer {
   }
 
   ~PinnedBuffer() override {
+    const RelaxedCapture relaxed;
     cudaEventSynchronize(last_use_);
     cudaEventDestroy(last_use_);
   }
@@ -41,6 +48,7 @@ class PinnedBuffer final : public HostBuffer {
   }
 
   bool ready() const override {
+    const RelaxedCapture relaxed;
     const cudaError_t status = cudaEventQuery(last_use_);
     if (status == cudaErrorNotReady) {
       cudaGetLastError();
@@ -50,7 +58,10 @@ class PinnedBuffer final : public HostBuffer {
     return true;
   }
 
-  void wait() override { check_status(cudaEventSynchronize(last_use_), "cudaEventSynchronize"); }
+  void wait() override {
+    const RelaxedCapture relaxed;
+    check_status(cudaEventSynchronize(last_use_), "cudaEventSynchronize");
+  }
 
  private:
   int device_;

@@ -1,7 +1,9 @@
 #include "amaxis/core/internal/runtime.h"
 
 #include <memory>
+#include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "amaxis/core/cuda/blas.h"
@@ -93,7 +95,13 @@ class CudaRuntime final : public GraphRuntime {
   }
 
   std::unique_ptr<HostBuffer> make_host_buffer(std::int64_t bytes) override {
+    free_retired();
     return make_pinned_buffer(index_, bytes);
+  }
+
+  void retire(std::unique_ptr<HostBuffer> buffer) noexcept override {
+    const std::scoped_lock lock(retired_mutex_);
+    retired_.push_back(std::move(buffer));
   }
 
   void copy(void* to, const void* from, std::int64_t bytes) override {
@@ -113,6 +121,7 @@ class CudaRuntime final : public GraphRuntime {
     const DeviceGuard guard(index_);
     check_status(cudaStreamSynchronize(stream_), "synchronize");
     loop_captures_.note_no_capture();
+    free_retired();
   }
 
   bool is_capturing() const override { return is_captured(stream_); }
@@ -147,12 +156,20 @@ class CudaRuntime final : public GraphRuntime {
   Blas blas;
 
  private:
+  // Only for calls that are refused during a capture.
+  void free_retired() {
+    const std::scoped_lock lock(retired_mutex_);
+    retired_.clear();
+  }
+
   int index_;
   bool has_allocator_;
   GraphToken own_capture_;
   LoopCaptures loop_captures_;
   cudaStream_t stream_ = nullptr;
   std::unique_ptr<CUstream_st, DestroyStream> own_stream_;
+  std::mutex retired_mutex_;  // a Transfer may die on any thread
+  std::vector<std::unique_ptr<HostBuffer>> retired_;
 };
 
 void require_hopper(Device device) {

@@ -32,6 +32,9 @@ class GraphRuntime : public Runtime {
   /// Comes before work is queued, so that a tensor that is freed after that work finds the last
   /// answer up to date.
   void notice_capture() { captured_graph(); }
+  /// Takes a buffer that is no longer wanted. Freeing it waits for the device, and a destructor
+  /// cannot tell whether the stream is captured, so that is left to the next call that can.
+  virtual void retire(std::unique_ptr<HostBuffer> buffer) noexcept = 0;
 
   GraphMemory memory;
   PlanWatch plans;
