@@ -45,6 +45,23 @@ TEST_F(EmulatedGraph, ATrainersStepIsOneLaunchOfThePlainStepsKernels) {
   EXPECT_EQ(counters().host_synchronizations, start.host_synchronizations);
 }
 
+TEST_F(EmulatedGraph, ATrainerHoldsAGraphsMemoryOnlyWhileItReplays) {
+  for (const int health_every : {0, 1}) {
+    tools::TrainFlags flags = test::SmallTrainer::small_flags();
+    flags.model.blocks = {"attention"};
+    flags.graph = true;
+    flags.health_every = health_every;
+    const tools::Corpus corpus("", flags.length);
+    tools::Trainer trainer(ctx_, flags, tools::default_recipe(), corpus);
+    trainer.step();
+    const std::int64_t plain = ctx_.stats().bytes_in_use;
+    trainer.step();
+    EXPECT_EQ(ctx_.stats().bytes_in_use > plain, health_every == 0);
+    trainer.release_graph();
+    EXPECT_EQ(ctx_.stats().bytes_in_use, plain);
+  }
+}
+
 TEST_F(EmulatedGraph, ALoopsOwnCaptureReplaysAndKeepsItsMemory) {
   test::LinearLoop plain(ctx_, Scaling::delayed);
   test::LinearLoop loop(ctx_, Scaling::delayed);

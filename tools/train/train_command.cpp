@@ -71,6 +71,7 @@ int train_until(std::int64_t last_step, Trainer& trainer, const TrainFlags& flag
     const bool due = flags.checkpoint_every > 0 && step % flags.checkpoint_every == 0;
     if (due && step < last_step) catch_up_and_save();
   }
+  trainer.release_graph();
   catch_up_and_save();
   progress.finish();
   if (saves) fmt::print("saved step {} to {}\n", trainer.steps_queued(), flags.checkpoint);

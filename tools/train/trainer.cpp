@@ -26,8 +26,8 @@ double estimated_bytes(const TrainFlags& flags, const Ranks& ranks, bool on_host
       blocks - static_cast<double>(std::ranges::count(flags.model.blocks, "attention"));
   const double delta_bytes = delta_blocks * (24 + width / flags.model.heads / 16);
   const double bytes_per_token = (blocks * 36 + delta_bytes + 48) * width + 8 * kByteVocabulary;
-  // A plain step cannot use the memory of a graph.
-  const double copies = !on_host && flags.graph && flags.health_every > 0 ? 2 : 1;
+  // A plain step cannot use the memory of a graph. If every step is plain, there is no graph.
+  const double copies = !on_host && flags.graph && flags.health_every > 1 ? 2 : 1;
   return weights * bytes_per_weight +
          step_tokens * (32 + copies * bytes_per_token / flags.accumulate);
 }
@@ -126,10 +126,16 @@ void Trainer::compute() {
   copy(ctx_, check.device_values(), check_);
 }
 
+bool Trainer::is_measured(std::int64_t step) const {
+  return flags_.health_every > 0 && step % flags_.health_every == 0;
+}
+
 // The first step is plain: it casts the weights, and lets cuBLASLt and NCCL set themselves up.
 // So are the steps whose health is measured.
 void Trainer::compute_or_replay() {
-  if (flags_.graph && warmed_up_ && !graph_) graph_.emplace(ctx_, [this] { compute(); });
+  if (flags_.graph && warmed_up_ && !graph_ && !is_measured(steps_)) {
+    graph_.emplace(ctx_, [this] { compute(); });
+  }
   graph_ && graph_->can_replay() ? graph_->replay(ctx_) : compute();
   warmed_up_ = true;
 }
@@ -150,11 +156,10 @@ std::optional<StepResult> Trainer::step() {
 std::optional<StepResult> Trainer::next_result() {
   if (steps_read_ == steps_) return std::nullopt;
   Slot& slot = slot_of(++steps_read_);
-  const bool measured = flags_.health_every > 0 && steps_read_ % flags_.health_every == 0;
   return StepResult{.step = steps_read_,
                     .loss = *slot.loss.host().data<float>(),
                     .skipped = slot.check.host().data<float>()[2] != 0.0f,
-                    .health = measured ? hooks_.wait_for_health() : std::nullopt};
+                    .health = is_measured(steps_read_) ? hooks_.wait_for_health() : std::nullopt};
 }
 
 void Trainer::save(TensorFile& file) {

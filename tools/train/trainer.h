@@ -37,6 +37,8 @@ class Trainer {
   std::optional<StepResult> step();
   /// Waits for the oldest unread result, if there is one.
   std::optional<StepResult> next_result();
+  /// Returns the graph's memory to the pool. A later step captures again.
+  void release_graph() { graph_.reset(); }
 
   std::int64_t steps_queued() const { return steps_; }
   Model& model() { return model_; }
@@ -57,6 +59,7 @@ class Trainer {
   };
 
   Slot& slot_of(std::int64_t step) { return slots_[step % std::ssize(slots_)]; }
+  bool is_measured(std::int64_t step) const;
   void accumulate_gradients();
   /// All of a step that happens on the device: from `batch_` and `rate_` to `loss_` and `check_`.
   void compute();
