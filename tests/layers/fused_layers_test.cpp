@@ -300,7 +300,7 @@ TEST_P(FusedLayers, AGraphIsNotReplayedOnceTheNormHasMoved) {
   Graph graph(ctx(), [&] { layer.evaluate(ctx(), x, x); });
   EXPECT_TRUE(graph.can_replay());
   layer.rebind(ctx(), {weights[0], weights[1], moved});
-  EXPECT_REFUSED(graph.replay(ctx()), "'mlp.gate_up'", "norm's weight");
+  EXPECT_REFUSED(graph.replay(ctx()), "layer 'mlp'", "moved weights.norm");
 }
 
 TEST_P(FusedLayers, RefuseBadWeights) {

@@ -10,6 +10,7 @@
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/normed_projection.h"
 #include "amaxis/layers/internal/operand.h"
+#include "amaxis/layers/internal/weight_watch.h"
 
 namespace amaxis {
 namespace {
@@ -100,9 +101,7 @@ struct Attention::Impl {
                        [&] { return Rope(ctx, geometry.size, *options.rope); });
   }
 
-  NormedProjection normed_qkv() {
-    return {qkv, weights.input_norm, options.norm_epsilon, norm_lifeline};
-  }
+  NormedProjection normed_qkv() { return {qkv, weights.input_norm, options.norm_epsilon}; }
   CacheShape cache_shape() const { return {geometry.kv_heads, geometry.size, geometry.size}; }
   PagedOptions paged_options() const {
     return {
@@ -120,6 +119,13 @@ struct Attention::Impl {
     check_layer_cache(check, "cache", *batch.paged, batch.cache, dtype, cache_shape());
   }
 
+  void watch_weights(const Context& ctx) const {
+    watch.note_call(ctx, name,
+                    {{"weights.q_norm", weights.q_norm},
+                     {"weights.k_norm", weights.k_norm},
+                     {"weights.input_norm", weights.input_norm}});
+  }
+
   Saved forward(Context& ctx, const Batch& batch, const TensorView& x, const Output& y,
                 bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
@@ -134,6 +140,7 @@ struct Attention::Impl {
                               weights.q_norm, weights.k_norm, weights.input_norm});
     check.all_apart({{"y", y.tensor}}, {{"cache", batch.cache.k}, {"cache", batch.cache.v}});
 
+    watch_weights(ctx);
     Saved saved;
     saved.x_shape_ = x.shape();
     saved.cached_ = batch.paged != nullptr;
@@ -205,6 +212,7 @@ struct Attention::Impl {
     const Output dx = check_token_result(check, "gradients.input", gradients.input, saved.x_shape_,
                                          /*optional=*/true);
 
+    watch_weights(ctx);
     const Tensor d_attended(ctx, saved.attended_.dtype(), saved.attended_.shape());
     const Tensor d_all(ctx, saved.heads_.dtype(), saved.heads_.shape());
     out.backward(ctx, saved.out_, upstream,
@@ -244,8 +252,8 @@ struct Attention::Impl {
   Geometry geometry;
   Linear qkv;
   Linear out;
-  Lifeline norm_lifeline;
   std::optional<Rope> rope;
+  WeightWatch watch;
 };
 
 Attention::Attention(Context& ctx, const Recipe& recipe, const std::string& name,
@@ -307,7 +315,10 @@ void Attention::rebind(Context& ctx, const Weights& weights) {
   check_geometry(check, weights, impl_->options);
   impl_->qkv.rebind(ctx, weights.qkv, weights.qkv_bias);
   impl_->out.rebind(ctx, weights.out, weights.out_bias);
-  if (old.qkv.device() != ctx.device()) impl_->rope = impl_->make_rope(ctx);
+  if (old.qkv.device() != ctx.device()) {
+    impl_->rope = impl_->make_rope(ctx);
+    impl_->watch.note_new_device();
+  }
   impl_->weights = weights;
 }
 

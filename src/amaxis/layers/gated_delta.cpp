@@ -10,6 +10,7 @@
 #include "amaxis/layers/internal/delta_gates.h"
 #include "amaxis/layers/internal/delta_geometry.h"
 #include "amaxis/layers/internal/normed_projection.h"
+#include "amaxis/layers/internal/weight_watch.h"
 #include "amaxis/layers/rms_norm.h"
 #include "amaxis/layers/short_conv.h"
 #include "amaxis/layers/swiglu.h"
@@ -110,6 +111,14 @@ struct GatedDelta::Impl {
     check_spares_weights(check, "state.delta", state.delta);
   }
 
+  void watch_weights(const Context& ctx) const {
+    watch.note_call(ctx, name,
+                    {{"weights.conv", weights.conv},
+                     {"weights.a_log", weights.a_log},
+                     {"weights.dt_bias", weights.dt_bias},
+                     {"weights.norm", weights.norm}});
+  }
+
   Activations forward(Context& ctx, const SequencePlan& plan, const State& state,
                       const TensorView& x, const Output& y, bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
@@ -121,6 +130,7 @@ struct GatedDelta::Impl {
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
     check_spares_weights(check, "y", y.tensor);
 
+    watch_weights(ctx);
     Activations kept;
     kept.x_shape = x.shape();
     kept.plan_fingerprint = plan.fingerprint();
@@ -222,6 +232,7 @@ struct GatedDelta::Impl {
     const Output input = check_token_result(check, "gradients.input", gradients.input, kept.x_shape,
                                             /*optional=*/true);
 
+    watch_weights(ctx);
     const Tensor d_gates = empty_like(ctx, kept.gates);
     const Tensor d_mixed = output_backward(ctx, kept, upstream, d_gates, gradients);
     const Tensor d_qk = empty_like(ctx, kept.qk);
@@ -292,6 +303,7 @@ struct GatedDelta::Impl {
   std::optional<Linear> z_up;
   std::optional<Linear> decay_up;
   Tensor unit_gain;
+  WeightWatch watch;
 };
 
 GatedDelta::GatedDelta(Context& ctx, const Recipe& recipe, const std::string& name,
@@ -352,7 +364,10 @@ void GatedDelta::rebind(Context& ctx, const Weights& weights) {
   impl_->out.rebind(ctx, weights.out);
   if (auto& z_up = impl_->z_up) z_up->rebind(ctx, weights.z_up);
   if (auto& decay_up = impl_->decay_up) decay_up->rebind(ctx, weights.decay_up);
-  if (old.qkv.device() != ctx.device()) impl_->unit_gain = impl_->make_unit_gain(ctx);
+  if (old.qkv.device() != ctx.device()) {
+    impl_->unit_gain = impl_->make_unit_gain(ctx);
+    impl_->watch.note_new_device();
+  }
   impl_->weights = weights;
 }
 

@@ -11,6 +11,7 @@
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/head_products.h"
 #include "amaxis/layers/internal/latent_geometry.h"
+#include "amaxis/layers/internal/weight_watch.h"
 
 namespace amaxis {
 
@@ -73,6 +74,13 @@ struct LatentAttention::Impl {
     paged_append(ctx, plan, {geometry.latent_of(keys), geometry.positional_of(keys)}, cache);
   }
 
+  void watch_weights(const Context& ctx) const {
+    watch.note_call(ctx, name,
+                    {{"weights.q_norm", weights.q_norm},
+                     {"weights.kv_norm", weights.kv_norm},
+                     {"weights.kv_up", weights.kv_up}});
+  }
+
   Saved forward(Context& ctx, const PagedPlan& plan, const KeyValue& cache, const TensorView& x,
                 const Output& y, bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
@@ -87,6 +95,7 @@ struct LatentAttention::Impl {
                               weights.kv_norm, weights.kv_up, weights.out});
     check.all_apart({{"y", y.tensor}}, {{"cache", cache.k}, {"cache", cache.v}});
 
+    watch_weights(ctx);
     const auto heads_of_size = [&](std::int64_t size) {
       return Tensor(ctx, x.dtype(), {plan.queries(), geometry.heads, size});
     };
@@ -186,6 +195,7 @@ struct LatentAttention::Impl {
     InputGradient dx(ctx, check_token_result(check, "gradients.input", gradients.input,
                                              saved.x_shape_, /*optional=*/true));
 
+    watch_weights(ctx);
     const DType dtype = saved.queries_.dtype();
     const Tensor d_values(ctx, dtype, {tokens, geometry.heads, geometry.value});
     const Tensor d_queries(ctx, dtype, saved.queries_.shape());
@@ -210,6 +220,7 @@ struct LatentAttention::Impl {
   Linear kv_down;
   Linear out;
   std::optional<Rope> rope;
+  WeightWatch watch;
 };
 
 LatentAttention::LatentAttention(Context& ctx, const Recipe& recipe, const std::string& name,
@@ -256,7 +267,10 @@ void LatentAttention::rebind(Context& ctx, const Weights& weights) {
   impl_->q.rebind(ctx, weights.q);
   impl_->kv_down.rebind(ctx, weights.kv_down);
   impl_->out.rebind(ctx, weights.out);
-  if (old.q.device() != ctx.device()) impl_->rope = impl_->make_rope(ctx);
+  if (old.q.device() != ctx.device()) {
+    impl_->rope = impl_->make_rope(ctx);
+    impl_->watch.note_new_device();
+  }
   impl_->weights = weights;
 }
 

@@ -5,6 +5,7 @@
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/normed_projection.h"
 #include "amaxis/layers/internal/operand.h"
+#include "amaxis/layers/internal/weight_watch.h"
 
 namespace amaxis {
 namespace {
@@ -39,9 +40,13 @@ struct Mlp::Impl {
         gate_up(ctx, recipe, name + ".gate_up", weights.gate_up, weights.gate_up_bias),
         down(ctx, recipe, name + ".down", weights.down, weights.down_bias) {}
 
-  NormedProjection normed_gate_up() { return {gate_up, weights.norm, epsilon, norm_lifeline}; }
+  NormedProjection normed_gate_up() { return {gate_up, weights.norm, epsilon}; }
   std::int64_t hidden() const { return weights.down.size(1); }
   std::int64_t outputs() const { return weights.down.size(0); }
+
+  void watch_weights(const Context& ctx) const {
+    watch.note_call(ctx, name, {{"weights.norm", weights.norm}});
+  }
 
   Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
     const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
@@ -53,6 +58,7 @@ struct Mlp::Impl {
         check, "y", y.tensor,
         {weights.gate_up, weights.down, weights.norm, weights.gate_up_bias, weights.down_bias});
 
+    watch_weights(ctx);
     Saved saved;
     saved.x_shape_ = x.shape();
     saved.projected_ = Tensor(ctx, x.dtype(), {input.size(0), 2 * hidden()});
@@ -81,6 +87,7 @@ struct Mlp::Impl {
     const Output dx = check_token_result(check, "gradients.input", gradients.input, saved.x_shape_,
                                          /*optional=*/true);
 
+    watch_weights(ctx);
     const bool goes_on = dx || gradients.gate_up || gradients.norm || gradients.gate_up_bias;
     const Tensor d_hidden =
         goes_on ? Tensor(ctx, saved.projected_.dtype(), {upstream.rows, hidden()}) : Tensor();
@@ -96,7 +103,7 @@ struct Mlp::Impl {
   float epsilon;
   Linear gate_up;
   Linear down;
-  Lifeline norm_lifeline;
+  WeightWatch watch;
 };
 
 Mlp::Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,

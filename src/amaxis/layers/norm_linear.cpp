@@ -4,6 +4,7 @@
 #include "amaxis/layers/internal/arguments.h"
 #include "amaxis/layers/internal/composite.h"
 #include "amaxis/layers/internal/normed_projection.h"
+#include "amaxis/layers/internal/weight_watch.h"
 
 namespace amaxis {
 namespace {
@@ -24,8 +25,12 @@ struct NormLinear::Impl {
         epsilon(check_epsilon(Check(ctx, "NormLinear", name), "epsilon", options.epsilon)),
         linear(ctx, recipe, name, weights.weight, weights.bias) {}
 
-  NormedProjection projection() { return {linear, weights.norm, epsilon, norm_lifeline}; }
+  NormedProjection projection() { return {linear, weights.norm, epsilon}; }
   std::int64_t outputs() const { return weights.weight.size(0); }
+
+  void watch_weights(const Context& ctx) const {
+    watch.note_call(ctx, linear.name(), {{"weights.norm", weights.norm}});
+  }
 
   Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training) {
     const ProfileRange range(ctx, linear.name(), training ? "forward" : "evaluate");
@@ -35,6 +40,7 @@ struct NormLinear::Impl {
     const Output output = check_token_result(check, "y", y, x.shape().with(-1, outputs()));
     check_apart_from_weights(check, "y", y.tensor, {weights.norm, weights.weight, weights.bias});
 
+    watch_weights(ctx);
     Saved saved;
     saved.x_shape_ = x.shape();
     saved.linear_ = projection().forward(ctx, input, output, training, saved.x_);
@@ -56,6 +62,7 @@ struct NormLinear::Impl {
                            dy, gradients.input);
     const Output dx = check_token_result(check, "gradients.input", gradients.input, saved.x_shape_,
                                          /*optional=*/true);
+    watch_weights(ctx);
     projection().backward(ctx, saved.linear_, saved.x_, upstream,
                           {dx, gradients.weight, gradients.bias}, gradients.norm);
   }
@@ -63,7 +70,7 @@ struct NormLinear::Impl {
   Weights weights;
   float epsilon;
   Linear linear;
-  Lifeline norm_lifeline;
+  WeightWatch watch;
 };
 
 NormLinear::NormLinear(Context& ctx, const Recipe& recipe, const std::string& name,

@@ -49,19 +49,27 @@ class LinearReplay::Part final : public Recording::Part {
   }
 
  private:
+  struct Place {
+    const void* data;
+    DType dtype;
+    std::int64_t row_stride;
+
+    bool operator==(const Place&) const = default;
+  };
   // Those that the captured launches hold.
   struct Addresses {
-    const void* weight;
-    const void* bias;
+    Place weight;
+    Place bias;
     const void* state;
     const void* cast;
 
     bool operator==(const Addresses&) const = default;
   };
 
+  static Place place_of(const Matrix& rows) { return {rows.data, rows.dtype, rows.row_stride}; }
   WeightCache& cache() const { return books_.products.weight_cache; }
   Addresses addresses() const {
-    return {cache().master().data, books_.bias.data, books_.products.state.record(),
+    return {place_of(cache().master()), place_of(books_.bias), books_.products.state.record(),
             cache().cast_.values.data()};
   }
 

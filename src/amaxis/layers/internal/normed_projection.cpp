@@ -5,20 +5,6 @@
 #include "amaxis/layers/rms_norm.h"
 
 namespace amaxis {
-namespace {
-
-// A graph holds the weight's address. The Linear watches only its own.
-void pin_for_replays(const Context& ctx, const NormedProjection& projection) {
-  Recording* const recording = recording_of(ctx);
-  if (recording == nullptr) return;
-  const auto in_place = [now = &projection.weight, then = projection.weight.data()] {
-    return now->data() == then;
-  };
-  recording->require(projection.weight_lifeline, "layer '" + projection.linear.name() + "'",
-                     in_place, "rebind has moved its norm's weight since the capture");
-}
-
-}  // namespace
 
 Matrix strided_matrix(const TensorView& view) {
   void* data = view.elements() > 0 ? view.data() : nullptr;
@@ -29,7 +15,6 @@ Matrix strided_matrix(const TensorView& view) {
 Linear::Saved NormedProjection::forward(Context& ctx, const TensorView& x, const Output& y,
                                         bool training, Tensor& kept_x) const {
   if (!weight) return project(ctx, linear, x, y, training);
-  pin_for_replays(ctx, *this);
   if (training) kept_x = Tensor(ctx, x.dtype(), x.shape());
   const NormedRows normed{strided_matrix(x), strided_matrix(weight), epsilon, matrix_of(kept_x)};
   return linear.forward_from(ctx, normed, y, training);
@@ -41,7 +26,6 @@ void NormedProjection::backward(Context& ctx, const Linear::Saved& saved, const 
   if (!weight || (!gradients.input && !dweight)) {
     return linear.backward_from(ctx, saved, dy, gradients);
   }
-  pin_for_replays(ctx, *this);
   const Tensor d_normed(ctx, kept_x.dtype(), kept_x.shape());
   linear.backward_from(ctx, saved, dy, {d_normed, gradients.weight, gradients.bias});
   rms_norm_backward(ctx, kept_x, weight, d_normed, {gradients.input, dweight}, {epsilon});

@@ -2,7 +2,6 @@
 
 // A Linear with the norm before it. Tensors are validated, and are [tokens, last axis].
 
-#include "amaxis/core/internal/recording.h"
 #include "amaxis/layers/internal/source.h"
 #include "amaxis/layers/linear.h"
 
@@ -12,9 +11,8 @@ namespace amaxis {
 /// `x`, and the input's gradient may be `dy`.
 struct NormedProjection {
   Linear& linear;
-  const TensorView& weight;  // the layer's own member, which `rebind` changes
+  const TensorView& weight;
   float epsilon;
-  const Lifeline& weight_lifeline;
 
   /// In training with a norm, `kept_x` becomes a copy of `x`.
   Linear::Saved forward(Context& ctx, const TensorView& x, const Output& y, bool training,
