@@ -1,4 +1,5 @@
 // mbarriers, and the TMA copies that count towards them.
+#include "device.h"
 #include "emulator/hopper_units.h"
 #include "emulator/thread.h"
 #include "sanitizers.h"
@@ -12,6 +13,16 @@ struct Box {
   void* shared;
   TensorMap map;
   int4 corner;
+  const void* run = nullptr;  // if set, it is these contiguous bytes instead
+  int bytes = map.box_bytes();
+
+  void land() const {
+    if (run == nullptr) return map.copy_box(shared, corner);
+    // Volatile: ThreadSanitizer would take a memcpy for the waiting thread's.
+    for (size_t i = 0; i < bytes / sizeof(uint64_t); ++i) {
+      static_cast<volatile uint64_t*>(shared)[i] = static_cast<const uint64_t*>(run)[i];
+    }
+  }
 };
 
 struct Mbarrier {
@@ -39,8 +50,8 @@ void settle(Mbarrier& barrier) {
   if (barrier.missing_arrivals > 0) return;
   for (int i = 0; i < barrier.box_count; ++i) {
     const Box& box = barrier.boxes[i];
-    box.map.copy_box(box.shared, box.corner);
-    barrier.missing_bytes -= box.map.box_bytes();
+    box.land();
+    barrier.missing_bytes -= box.bytes;
   }
   barrier.box_count = 0;
   if (barrier.missing_bytes < 0) {
@@ -58,6 +69,15 @@ Mbarrier& settled(uint64_t handle) {
   Mbarrier& barrier = barriers[handle - kFirstHandle];
   settle(barrier);
   return barrier;
+}
+
+void start(const Box& box, Mbarrier& target) {
+  if (target.box_count == Mbarrier::kMostBoxes) {
+    fault(cudaErrorLaunchFailure, "more boxes in flight than the emulator holds");
+  }
+  target.boxes[target.box_count++] = box;
+  release(target.token());
+  if (target.missing_arrivals == 0) wake(&target);
 }
 
 }  // namespace
@@ -96,16 +116,20 @@ void wait_at_mbarrier(uint64_t handle, int parity) {
 }
 
 void start_box(void* shared, const CUtensorMap& map, int4 corner, uint64_t barrier) {
-  Mbarrier& target = settled(barrier);
   if (shared_address_of(shared) % 1024 != 0) {
     fault(cudaErrorMisalignedAddress, "a swizzled box is not aligned to 1024 bytes");
   }
-  if (target.box_count == Mbarrier::kMostBoxes) {
-    fault(cudaErrorLaunchFailure, "more boxes in flight than the emulator holds");
+  start({shared, contents_of(map), corner}, settled(barrier));
+}
+
+void start_bytes(void* shared, const void* global, int bytes, uint64_t barrier) {
+  if ((shared_address_of(shared) | reinterpret_cast<uintptr_t>(global) | bytes) % 16 != 0) {
+    fault(cudaErrorMisalignedAddress, "a bulk copy is not in aligned pieces of 16 bytes");
   }
-  target.boxes[target.box_count++] = {shared, contents_of(map), corner};
-  release(target.token());
-  if (target.missing_arrivals == 0) wake(&target);
+  if (!is_device_visible(global, bytes)) {
+    fault(cudaErrorIllegalAddress, "a bulk copy reaches outside device memory");
+  }
+  start({shared, {}, {}, global, bytes}, settled(barrier));
 }
 
 bool forget_mbarriers() {

@@ -31,6 +31,12 @@ struct Level {
   __device__ __forceinline__ bool pairs_blocks(int first, int second) const {
     return size > 0 && size < 16 ? first == second : pairs(16 * first, 16 * second);
   }
+  // The halves of a word that it keeps, of token i's pairs with an even token j and with j + 1.
+  __device__ __forceinline__ uint32_t word_mask(int i, int j) const {
+    const uint32_t neighbour = i % 2 == 1 ? 0xFFFFu : 0xFFFF0000u;
+    const uint32_t halves = size == 1 ? neighbour : ~0u;
+    return (((i ^ j) & -size) | 1) == (size | 1) ? halves : 0u;
+  }
 };
 
 template <int Keys>
@@ -53,12 +59,13 @@ class Gates {
       : sums_(sums) {
     if (holds()) {
       const bool exists = !in.per_channel() || channel() < in.k.width;
-      const float* const g =
-          in.g.at<const float>(chunk.place(0)) + (in.per_channel() ? channel() : 0);
+      const float* const g = in.g.at<const float>(chunk.place(0)) + min(channel(), in.g.width - 1);
+      // Padding reads a gate that exists, so that no branch keeps the loads from going together.
+      unrolled<kHalf>(
+          [&](int i) { gates_[i] = g[min(token(i), chunk.tokens - 1) * in.g.token_stride]; });
       float decay = 1.0f;
       unrolled<kHalf>([&](int i) {
-        gates_[i] =
-            exists && token(i) < chunk.tokens ? __expf(g[token(i) * in.g.token_stride]) : 1.0f;
+        gates_[i] = __expf(exists && token(i) < chunk.tokens ? gates_[i] : 0.0f);
         decay *= gates_[i];
         if (channel() == 0) sums.head_gates[token(i)] = gates_[i];
       });
@@ -128,6 +135,13 @@ class Gates {
   float gates_[kHalf];
 };
 
+__device__ __forceinline__ Group<kGroupWidth> weighed(const Group<kGroupWidth>& values,
+                                                      const float* weights, float factor) {
+  Group<kGroupWidth> own;
+  load_floats(weights, own.values);
+  return make_group<kGroupWidth>([&](int i) { return values[i] * own[i] * factor; });
+}
+
 // Fills a tile with the chunk's q or k, times `factor`, and times `weights` if there are any.
 template <class T, int Keys>
 __device__ __forceinline__ void weigh_tokens(KeyTile<T, Keys>& tile, const Heads& from,
@@ -136,10 +150,7 @@ __device__ __forceinline__ void weigh_tokens(KeyTile<T, Keys>& tile, const Heads
   fill_tile(tile, [&](int row, int column) {
     const Group<kGroupWidth> values =
         group_at<T>(from, chunk.key_place(row), column, row < chunk.tokens);
-    if (weights == nullptr) return values;
-    Group<kGroupWidth> own;
-    load_floats(&weights->values[row][column], own.values);
-    return make_group<kGroupWidth>([&](int i) { return values[i] * own[i] * factor; });
+    return weights != nullptr ? weighed(values, &weights->values[row][column], factor) : values;
   });
 }
 

@@ -30,4 +30,14 @@ void scan_chunks_backward(Context& ctx, const delta::BackwardJob& job, const voi
 void differentiate_chunks(Context& ctx, const delta::BackwardJob& job, const void* prepared,
                           const DeltaWorkspace& workspace);
 
+// The same four on wgmma, where K and V are both this. Each can stand in for its counterpart alone.
+inline constexpr int kHopperHeadSize = 128;
+
+Tensor hopper_prepare_chunks(Context& ctx, const delta::Operands& in, float* key_pairs);
+void hopper_scan_chunks(Context& ctx, const delta::ForwardJob& job, const void* prepared);
+void hopper_scan_chunks_backward(Context& ctx, const delta::BackwardJob& job, const void* prepared,
+                                 const DeltaWorkspace& workspace);
+void hopper_differentiate_chunks(Context& ctx, const delta::BackwardJob& job, const void* prepared,
+                                 const DeltaWorkspace& workspace);
+
 }  // namespace amaxis::cuda

@@ -1,8 +1,5 @@
-// Carries a state, or its gradient, through a sequence's chunks. Columns of the state do not mix,
-// so a block takes a slice of them, and a warp 16. All matrices are held transposed, with those
-// columns as their rows: then each product's result is the next one's first operand, without
-// leaving registers.
-#include "amaxis/linear_attention/cuda/chunk_tiles.h"
+// The scans on mma.sync. A block takes one slice of a state.
+#include "amaxis/linear_attention/cuda/scan_tiles.h"
 
 namespace amaxis::cuda {
 namespace {
@@ -12,7 +9,7 @@ constexpr int kThreads = kSlice / 16 * kWarpSize;
 template <class T, int Keys>
 struct Stage {
   Prepared<T, Keys> prepared;
-  SharedTile<T, kChunk, kSlice> tokens;  // of v, or of dout
+  TokenSlice<T> tokens;  // of v, or of dout
 
   __device__ __forceinline__ void start_loading(const delta::Operands& in,
                                                 const Prepared<T, Keys>* all, const Heads& from,
@@ -22,69 +19,9 @@ struct Stage {
   }
 };
 
-using TokenTile = WarpTile<16, kChunk>;
-
-__device__ __forceinline__ int column_in_slice() {
-  return 16 * warp_index();
-}
-__device__ __forceinline__ int first_column() {
-  return blockIdx.y * kSlice + column_in_slice();
-}
-
-// Calls visit(value, element) with the elements of FP32 rows, `stride` apart, that exist.
-template <class Tile, class Visit>
-__device__ __forceinline__ void for_each_in_memory(Tile& tile, float* first, std::int64_t stride,
-                                                   int rows, int width, Visit visit) {
-  unrolled<Tile::kHeld>([&](int held) {
-    const int row = Tile::column_of(held);
-    const int column = first_column() + Tile::row_of(held);
-    if (row < rows && column < width) visit(tile[held], first[row * stride + column]);
-  });
-}
-
-template <int Keys>
-struct State : WarpTile<16, Keys> {
-  // An absent tensor reads as zeros, and is not written.
-  __device__ __forceinline__ void fetch(const Heads& from, Place first, int channels) {
-    if (!from) return;
-    for_each_in_memory(*this, from.at<float>(first), from.head_stride, channels, from.width,
-                       [](float& value, const float& element) { value = element; });
-  }
-  __device__ __forceinline__ void deliver(const Heads& to, Place first, int channels,
-                                          bool adds = false) {
-    if (!to) return;
-    for_each_in_memory(
-        *this, to.at<float>(first), to.head_stride, channels, to.width,
-        [&](float value, float& element) { element = adds ? element + value : value; });
-  }
-};
-
-template <class Tile>
-__device__ __forceinline__ void scale_columns(Tile& tile, const float* factors) {
-  unrolled<Tile::kHeld>([&](int held) { tile[held] *= factors[Tile::column_of(held)]; });
-}
-
 template <class T, class Tile>
 __device__ __forceinline__ Rounded<T, Tile> rounded(const Tile& tile) {
   return {tile};
-}
-
-// Passes the warp's outputs through its own columns of `tokens`, to write them 16 bytes at a time.
-template <class T>
-__device__ __forceinline__ void deliver_outputs(TokenTile& out,
-                                                SharedTile<T, kChunk, kSlice>& tokens,
-                                                const Heads& to, const Chunk& chunk) {
-  unrolled<TokenTile::kHeld>([&](int held) {
-    *tokens.element(TokenTile::column_of(held), column_in_slice() + TokenTile::row_of(held)) =
-        from_float<T>(out[held]);
-  });
-  __syncwarp();
-  const int column = lane_index() % 2 * kGroupWidth;
-  for (int token = lane_index() / 2; token < chunk.tokens && first_column() + column < to.width;
-       token += kWarpSize / 2) {
-    hw::store(to.at<T>(chunk.place(token)) + first_column() + column,
-              hw::load<uint4>(tokens.element(token, column_in_slice() + column)));
-  }
 }
 
 template <class T, int Keys, int Stages>
@@ -94,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (in.ill_conditioned[blockIdx.x] != 0) return;
   const delta::Stream stream(in, blockIdx.x);
   auto& stages = shared_as<Stage<T, Keys>[Stages]>();
-  State<Keys> state;
+  ScanState<Keys> state;
   state.fetch(in.initial_state, stream.state_place(0), in.k.width);
 
   const auto start = [&](int index, int stage) {
@@ -128,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (in.ill_conditioned[blockIdx.x] != 0) return;
   const delta::Stream stream(in, blockIdx.x);
   auto& stages = shared_as<Stage<T, Keys>[Stages]>();
-  State<Keys> dstate;
+  ScanState<Keys> dstate;
   dstate.fetch(job.dfinal_state, stream.state_place(0), in.k.width);
 
   const auto chunk_at = [&](int step) { return stream.chunk(stream.chunks() - 1 - step); };
@@ -145,9 +82,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     multiply_add<kChunk>(direct, dout, columns_of(prepared.output_pairs));
     TokenTile du;
     multiply_add<kChunk>(du, rounded<T>(direct), columns_of(prepared.inverse));
-    for_each_in_memory(du, workspace.du.at<float>(chunk.place(0)), workspace.du.token_stride,
-                       chunk.tokens, in.v.width,
-                       [](float value, float& element) { element = value; });
+    deliver_du(du, workspace.du, chunk);
 
     scale_columns(du, prepared.beta);
     scale_columns(dstate, prepared.whole_decay);

@@ -36,6 +36,11 @@ struct HalfRows : WarpTile<16, Columns / 2> {
     multiply_add<Depth>(*this, a.from(first_token()), b.from(first_column()));
   }
 
+  template <class T>
+  __device__ __forceinline__ static HalfRows load(const SharedTile<T, kChunk, Columns>& from) {
+    return load_sums<T, HalfRows>(rows_of(from).from(first_token(), first_column()));
+  }
+
   template <class To>
   __device__ __forceinline__ void store_in(To& to) {
     this->store(to, first_token(), first_column());
@@ -60,6 +65,32 @@ struct ChunkVectors {
   float ddecay[Keys];  // the gradient of the whole chunk's decay
 };
 
+__device__ __forceinline__ void deliver_dv(const Heads& dv, const Chunk& chunk, int token,
+                                           int column, const Group<kGroupWidth>& du, float beta) {
+  if (!dv || token >= chunk.tokens || column >= dv.width) return;
+  emit(make_group<kGroupWidth>([&](int i) { return du[i] * beta; }),
+       dv.destination(chunk.place(token)), 0, column);
+}
+
+// `errors` comes as what the tokens read from the state. Replaces `v` by beta times the whole
+// errors, and adds to this lane's share of dbeta.
+template <class T, int Columns>
+__device__ __forceinline__ void store_weighed_errors(HalfRows<Columns>& errors,
+                                                     SharedTile<T, kChunk, Columns>& v,
+                                                     const SharedTile<T, kChunk, Columns>& du,
+                                                     const float* beta, float (&dbeta)[2]) {
+  using Slice = HalfRows<Columns>;
+  const Slice own_v = Slice::load(v);
+  const Slice own_du = Slice::load(du);
+  Slice::for_each([&](int held, int token, int /*column*/) {
+    errors[held] += own_v[held];
+    dbeta[Slice::held_row(held)] += errors[held] * own_du[held];
+    errors[held] *= beta[token];
+  });
+  __syncwarp();  // a lane's ldmatrix reads what other lanes now overwrite
+  errors.store_in(v);
+}
+
 // Gradients of a chunk's prepared operands. Those of the update's reader and pairs lack a factor of
 // the token's beta.
 template <class T, int Keys>
@@ -83,10 +114,7 @@ struct ValueSums {
     fill_tile(tiles.du, [&](int token, int column) {
       const auto du =
           group_at<float>(workspace.du, chunk.place(token), first + column, token < chunk.tokens);
-      if (job.dv && token < chunk.tokens && first + column < job.dv.width) {
-        emit(make_group<kGroupWidth>([&](int i) { return du[i] * vectors.beta[token]; }),
-             job.dv.destination(chunk.place(token)), 0, first + column);
-      }
+      deliver_dv(job.dv, chunk, token, first + column, du, vectors.beta[token]);
       return du;
     });
     hw::wait_for_copies<0>();
@@ -129,12 +157,7 @@ struct ValueSums {
     using Slice = HalfRows<kSlice>;
     Slice errors;
     errors.add_product<Keys>(rows_of(tiles.update_reader), columns_of(tiles.state));
-    Slice::for_each([&](int held, int token, int column) {
-      errors[held] += to_float(*tiles.u.element(token, column));
-      dbeta[Slice::held_row(held)] += errors[held] * to_float(*tiles.du.element(token, column));
-      errors[held] *= vectors.beta[token];
-    });
-    errors.store_in(tiles.u);
+    store_weighed_errors(errors, tiles.u, tiles.du, vectors.beta, dbeta);
     __syncthreads();
     Slice u;
     u.add_product<kChunk>(rows_of(tiles.inverse), columns_of(tiles.u));

@@ -28,6 +28,7 @@ void named_barrier(int name, int threads, bool waits);
 size_t box_bytes(const CUtensorMap& map);
 // The box lands only when its barrier's phase has had all arrivals, and is needed.
 void start_box(void* shared, const CUtensorMap& map, int4 corner, uint64_t barrier);
+void start_bytes(void* shared, const void* global, int bytes, uint64_t barrier);
 
 // One thread's part of a wgmma.
 struct GroupProduct {
