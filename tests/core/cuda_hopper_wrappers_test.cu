@@ -1,6 +1,7 @@
 // One tiny kernel for each wrapper of 9.0. On a new GPU, these show first if its PTX is wrong.
 #include "core/cuda_hopper_wrappers.h"
 
+#include "amaxis/core/cuda/hw/bulk_copy.h"
 #include "amaxis/core/cuda/producer.h"
 
 namespace amaxis::cuda {
@@ -106,6 +107,35 @@ TEST_F(CudaHopperWrappers, NamedBarrier) {
   EXPECT_EQ(run(on_hopper<HandOver, int, int>, {1, HandOver::kThreads, 4 * kWarpSize},
                 counting(kWarpSize), kWarpSize),
             counting(kWarpSize));
+}
+
+// Copies all but the first 16 bytes of its input.
+struct CopyBytes {
+  static constexpr int kThreads = kWarpSize;
+  struct Shared {
+    int values[kWarpSize];
+    Ring<1> ring;
+  };
+
+  __device__ static void run(const int* in, int* out) {
+    auto& shared = aligned_shared_as<Shared>();
+    if (threadIdx.x == 0) shared.ring.initialize(1, 1);
+    __syncthreads();
+    shared.ring.fill(0, [&](int, hw::Barrier& landed) {
+      if (threadIdx.x != 0) return;
+      hw::expect_bytes(landed, sizeof(shared.values));
+      hw::load_bytes(shared.values, in + 4, sizeof(shared.values), landed);
+    });
+    shared.ring.acquire(0);
+    out[threadIdx.x] = shared.values[threadIdx.x];
+  }
+};
+
+TEST_F(CudaHopperWrappers, BulkCopy) {
+  const std::vector<int> all = counting(kWarpSize + 4);
+  EXPECT_EQ(run(on_hopper<CopyBytes, int, int>, {1, kWarpSize, sizeof(CopyBytes::Shared)}, all,
+                kWarpSize),
+            std::vector(all.begin() + 4, all.end()));
 }
 
 struct BoxShared {
