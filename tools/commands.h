@@ -40,6 +40,7 @@ int run_advise(const AdviseFlags& flags);
 struct CheckFlags {
   DeviceFlags device;
   std::vector<std::string> paths;
+  std::vector<std::string> operators;  // those to generate cases for; empty means all
   bool small = false;
 };
 int run_check(const CheckFlags& flags);

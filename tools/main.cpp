@@ -81,7 +81,11 @@ int run(int argc, char** argv) {
   CheckFlags check;
   CLI::App& check_command = *app.add_subcommand("check", "Test this machine's kernels");
   add_device_flags(check_command, check.device);
-  check_command.add_option("paths", check.paths, "Case files or folders (default: generated)");
+  CLI::Option* paths =
+      check_command.add_option("paths", check.paths, "Case files or folders (default: generated)");
+  check_command.add_option("--op", check.operators, "Generate cases for these operators only")
+      ->delimiter(',')
+      ->excludes(paths);
   check_command.add_flag("--small", check.small, "Leave out the generated sizes that fill a GPU");
 
   BenchFlags bench;

@@ -62,6 +62,9 @@ expect 1 'absent: no such file.*0 passed, 1 failed$' check absent
 head -c 100 nested/deeper/good.safetensors >nested/cut.safetensors
 expect 1 'FAIL  nested/cut.safetensors.*1 passed, 1 failed$' check nested
 
+expect 0 '^[^[]*pass  swiglu .*pass  dequantize [^[]*\[[^[]* 0 failed$' check --op swiglu,dequantize
+expect 1 "op: expected one of .*, got 'unheard_of'" check --op swiglu,unheard_of
+
 expect 1 "expected one of .*, got 'unheard_of'" bench copy unheard_of
 "$amaxis" bench --device cpu --small --json copy linear >lines
 [[ $(grep -cE '^\{"name": "[a-z]+", "median_ms": [0-9.e-]+, "min_ms": .*\}$' lines) == 2 ]]

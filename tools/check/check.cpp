@@ -47,8 +47,12 @@ class Checker {
   Checker& operator=(const Checker&) = delete;
   ~Checker() { ctx_.observe_kernels({}); }
 
-  void check_generated(const GeneratorOptions& options) {
-    for (const Operator& op : operators_) {
+  void check_generated(const std::vector<std::string>& names, const GeneratorOptions& options) {
+    std::vector<Operator> chosen = names.empty() ? operators_ : std::vector<Operator>();
+    for (const std::string& name : names) {
+      chosen.push_back(find_operator(name));
+    }
+    for (const Operator& op : chosen) {
       Generator generator(std::string(op.name), options, [&](const Case& test) { run(op, test); });
       op.generate(generator);
     }
@@ -133,8 +137,8 @@ int run_check(const CheckFlags& flags) {
   const std::unique_ptr<Context> ctx = open_device(flags.device);
   Checker checker(*ctx);
   if (flags.paths.empty()) {
-    checker.check_generated(
-        {.native_fp8 = has_native_fp8(*ctx), .large = is_real_gpu(*ctx) && !flags.small});
+    checker.check_generated(flags.operators, {.native_fp8 = has_native_fp8(*ctx),
+                                              .large = is_real_gpu(*ctx) && !flags.small});
   }
   for (const std::string& path : flags.paths) {
     checker.check_path(path);
