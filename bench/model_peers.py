@@ -1,21 +1,40 @@
 """Attention and whole training steps in PyTorch and transformers."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from peer_job import BF16, Job, Peers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 
-def sdpa(job: Job, backend: SDPBackend, backward: bool = True) -> float:
-    q, k, v, dout = (job.random("batch", "heads", "tokens", "size") for _ in range(4))
-    inputs = [tensor.requires_grad_(backward) for tensor in (q, k, v)]
+def attend(job: Job, with_gradients: bool) -> tuple[Callable[[], torch.Tensor], list[torch.Tensor]]:
+    """The forward pass, and its q, k and v."""
+    shape = ("batch", "heads", "tokens", "size")
+    inputs = [job.random(*shape).requires_grad_(with_gradients) for _ in range(3)]
+    return partial(scaled_dot_product_attention, *inputs, is_causal=True), inputs
 
-    def step() -> None:
-        out = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
-        if backward:
-            torch.autograd.grad(out, inputs, dout)
 
+def sdpa_forward(job: Job, backend: SDPBackend) -> float:
+    forward, _ = attend(job, with_gradients=False)
     with sdpa_kernel(backend):
-        return job.time(step)
+        return job.time(forward)
+
+
+def sdpa_backward(job: Job, backend: SDPBackend) -> float:
+    forward, inputs = attend(job, with_gradients=True)
+    with sdpa_kernel(backend):
+        out = forward()
+        dout = torch.randn_like(out)
+        return job.time(lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True))
+
+
+def sdpa(job: Job, backend: SDPBackend) -> float:
+    forward, inputs = attend(job, with_gradients=True)
+    dout = torch.randn_like(inputs[0])
+    with sdpa_kernel(backend):
+        return job.time(lambda: torch.autograd.grad(forward(), inputs, dout))
 
 
 def llama_step(job: Job) -> float:
@@ -45,10 +64,15 @@ def llama_step(job: Job) -> float:
     return job.time(step)
 
 
+BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+PASSES = {"": sdpa, " forward": sdpa_forward, " backward": sdpa_backward}
+
 PEERS: Peers = {
-    "SDPA": lambda job: sdpa(job, SDPBackend.FLASH_ATTENTION),
-    "flash SDPA": lambda job: sdpa(job, SDPBackend.FLASH_ATTENTION),
-    "flash SDPA forward": lambda job: sdpa(job, SDPBackend.FLASH_ATTENTION, backward=False),
-    "cuDNN SDPA": lambda job: sdpa(job, SDPBackend.CUDNN_ATTENTION),
+    "SDPA": partial(sdpa, backend=SDPBackend.FLASH_ATTENTION),
+    **{
+        f"{name} SDPA{passes}": partial(peer, backend=backend)
+        for name, backend in BACKENDS.items()
+        for passes, peer in PASSES.items()
+    },
     "transformers' Llama": llama_step,
 }

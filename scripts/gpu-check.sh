@@ -8,49 +8,127 @@ here=$(dirname "$script")
 
 readonly max_mebibytes=55
 readonly max_seconds=460 # for all steps together, whatever their own limits add up to
+readonly attention_operators=attention,paged_attention,paged_mla
 
 # ---- The steps, most informative first ----
 
 run_steps() {
-  local tests=$folder/bin/amaxis-tests amaxis=$folder/bin/amaxis
+  local amaxis=$folder/bin/amaxis tests=("$folder/bin/amaxis-tests" --gtest_brief=1)
+  local check=("$amaxis" check --device cuda) bench=("$amaxis" bench --device cuda)
+  local peers=(python3 "$folder/bench/peers.py" --amaxis "$amaxis" --device cuda --rounds 1)
   local train=("$amaxis" train --recipe "$folder/configs/delayed.json" --steps 40 --sample 0)
-  local bench=("$amaxis" bench --device cuda)
-  local peers=(python3 "$folder/bench/peers.py" --amaxis "$amaxis" --device cuda)
-  local small_check=("$amaxis" check --device cuda --small)
   if [[ -f $folder/EMULATED ]]; then
     head -c 4000 "$script" >"$scratch/text"
     train+=(--data "$scratch/text" --blocks attention --width 32 --batch 2 --length 16 --lr 0.003)
     bench+=(--small)
     peers+=(--small --torch-device cpu)
+  else
+    train+=(--heads 2) # of 128, which all the Hopper kernels take
   fi
 
   # step NAME SECONDS JUDGE COMMAND...
   step "devices" 15 judge_devices "$amaxis" devices
-  step "wrapper tests" 20 judge_tests "$tests" --gtest_brief=1 '--gtest_filter=CudaWrappers*'
-  step "GPU tests" 70 judge_tests "$tests" --gtest_brief=1 \
-    '--gtest_filter=*/cuda:Cuda*-CudaWrappers*'
-  step "generated cases" 70 judge_cases "$amaxis" check --device cuda
-  only_if has_cases step "case files" 20 judge_cases "$amaxis" check --device cuda "$folder/cases"
-  local tool
-  for tool in memcheck racecheck; do
-    only_if has_sanitizer step "$tool" 40 judge_sanitizer \
-      compute-sanitizer --tool "$tool" --error-exitcode 9 "${small_check[@]}"
-  done
+  cp "$step_log" "$scratch/devices"
+  start_compiling_peers
+  test_steps
+  hopper_steps
+  timing_steps
+  sanitizer_steps
+  only_if has_python hopper_runs step "Hopper training step" 60 judge_peers \
+    "${peers[@]}" --cuda-kernels hopper 'train_step*'
+}
+
+test_steps() {
+  step "wrapper tests" 20 judge_tests "${tests[@]}" '--gtest_filter=CudaWrappers*'
+  step "GPU tests" 70 judge_tests "${tests[@]}" \
+    '--gtest_filter=*/cuda:Cuda*-CudaWrappers*:CudaHopper*:Hopper/*'
+  step "generated cases" 70 judge_cases "${check[@]}"
+  only_if has_cases step "case files" 20 judge_cases "${check[@]}" "$folder/cases"
   step "training on the CPU" 30 judge_training "${train[@]}" --device cpu --log "$scratch/cpu"
-  step "training on the GPU" 30 judge_gpu_training "${train[@]}" --device cuda --log "$scratch/cuda"
-  step "benchmarks" 30 judge_benchmarks "${bench[@]}"
-  only_if has_torch step "peers: PyTorch" 70 judge_peers "${peers[@]}" --rounds 2
-  only_if has_torch has_wheels step "peers: packed wheels" 120 judge_peers \
-    env "PYTHONPATH=$scratch/site" "${peers[@]}" --rounds 1 quantize_current linear
-  only_if has_torch has_wheels step "peers: delta rule" 150 judge_peers \
-    env "PYTHONPATH=$scratch/site" "${peers[@]}" --rounds 1 gated_delta kda kda_strong
+  step "training on the GPU" 20 judge_gpu_training "${train[@]}" --device cuda --log "$scratch/cuda"
+}
+
+# Attention and the delta rule run apart. Once one has hung, its later steps are skipped.
+hopper_steps() {
+  local hopper=("${check[@]}" --cuda-kernels hopper) cases=$folder/cases
+  only_if has_hopper step "Hopper wrapper tests" 10 judge_tests "${tests[@]}" \
+    '--gtest_filter=CudaHopper*'
+
+  only_if has_hopper step "Hopper attention: generated" 20 judge_hopper_cases \
+    "${hopper[@]}" --op "$attention_operators"
+  only_if attention_runs has_cases step "Hopper attention: files" 10 judge_hopper_cases \
+    "${hopper[@]}" "$cases/attention" "$cases/paged"
+  only_if attention_runs step "Hopper attention: tests" 30 judge_tests "${tests[@]}" \
+    '--gtest_filter=Hopper/*-*Delta*'
+
+  only_if has_hopper step "Hopper delta: generated" 20 judge_hopper_cases \
+    "${hopper[@]}" --op gated_delta
+  only_if delta_runs has_cases step "Hopper delta: files" 10 judge_hopper_cases \
+    "${hopper[@]}" "$cases/gated_delta"
+  only_if delta_runs step "Hopper delta: tests" 30 judge_tests "${tests[@]}" \
+    '--gtest_filter=Hopper/*Delta*'
+
+  only_if hopper_runs step "Hopper training" 15 judge_hopper_training \
+    "${train[@]}" --device cuda --cuda-kernels hopper --log "$scratch/hopper"
+}
+
+timing_steps() {
+  local attention=(--hopper-limit 15) delta=(--hopper-limit 15)
+  attention_runs >/dev/null || attention=(--cuda-kernels mma)
+  delta_runs >/dev/null || delta=(--cuda-kernels mma)
+  stop_background_jobs
+  if ! has_python >/dev/null; then
+    step "benchmarks" 120 judge_benchmarks "${bench[@]}"
+    only_if hopper_runs step "Hopper benchmarks" 20 judge_benchmarks "${bench[@]}" \
+      --cuda-kernels hopper attention_forward attention_backward gated_delta kda
+    return
+  fi
+  step "peers: attention" 60 judge_peers "${peers[@]}" "${attention[@]}" 'attention*' 'paged*'
+  step "peers: FP8" 70 judge_peers "${peers[@]}" copy 'quantize*' scaled_mm 'linear*'
+  step "peers: training step" 80 judge_peers "${peers[@]}" --cuda-kernels mma 'train_step*'
+  step "peers: delta rule" 120 judge_peers "${peers[@]}" "${delta[@]}" 'gated_delta*' 'kda*'
+}
+
+sanitizer_steps() {
+  local tool sanitize
+  for tool in memcheck racecheck; do
+    sanitize=(compute-sanitizer --tool "$tool" --error-exitcode 9 "${check[@]}" --small)
+    only_if has_sanitizer step "$tool" 40 judge_sanitizer "${sanitize[@]}"
+    only_if has_sanitizer attention_runs step "Hopper attention: $tool" 20 judge_sanitizer \
+      "${sanitize[@]}" --cuda-kernels hopper --op "$attention_operators"
+    only_if has_sanitizer delta_runs step "Hopper delta: $tool" 20 judge_sanitizer \
+      "${sanitize[@]}" --cuda-kernels hopper --op gated_delta
+  done
+}
+
+# Triton takes minutes to compile the peers, so idle cores fill its cache during the tests. How
+# these runs tune their kernels on a shared GPU is not kept.
+start_compiling_peers() {
+  [[ -d $scratch/site && ! -f $folder/EMULATED ]] || return 0
+  [[ $(nvidia-smi --query-gpu=compute_mode --format=csv,noheader 2>&1) == Default* ]] || return 0
+  local name
+  for name in gated_delta kda linear; do
+    FLA_CACHE_RESULTS=0 TORCHINDUCTOR_CACHE_DIR=$scratch/inductor timeout "$max_seconds" \
+      "${peers[@]}" --cuda-kernels mma "$name" >/dev/null 2>&1 </dev/null &
+  done
+}
+
+stop_background_jobs() {
+  jobs -pr | xargs -r kill 2>/dev/null || true
+  wait
 }
 
 # ---- What a step needs. Each prints why it is missing ----
 
 has_cases() { [[ -d $folder/cases ]] || ! echo "no cases were packed"; }
-has_torch() { [[ -n $torch_site ]] || ! echo "python3 has no PyTorch"; }
-has_wheels() { [[ -d $scratch/site ]] || ! echo "no wheels were packed"; }
+has_python() { command -v python3 >/dev/null || ! echo "python3 is not installed"; }
+has_hopper() {
+  head -n 1 "$scratch/devices" | grep -q 'capability 9\.0' || ! echo "needs compute capability 9.0"
+}
+never_hung() { ! grep -qE "^Hopper $1: .* TIMEOUT " "$scratch/rows" || ! echo "Hopper $1 timed out"; }
+attention_runs() { has_hopper && never_hung attention; }
+delta_runs() { has_hopper && never_hung delta; }
+hopper_runs() { attention_runs && delta_runs; }
 has_sanitizer() {
   [[ ! -f $folder/EMULATED ]] || ! echo "the emulator is no GPU" || return
   command -v compute-sanitizer >/dev/null || ! echo "compute-sanitizer is not installed"
@@ -71,6 +149,13 @@ judge_tests() {
 
 judge_cases() { grep -E '^[0-9]+ passed, [0-9]+ failed$' "$step_log"; }
 
+judge_hopper_cases() {
+  local count
+  count=$(grep -c '^pass .*_hopper[],]' "$step_log")
+  echo "$(judge_cases); $count passed through Hopper kernels"
+  ((count > 0))
+}
+
 judge_sanitizer() {
   if grep -q 'Device not supported' "$step_log"; then
     echo "compute-sanitizer refuses this card"
@@ -87,18 +172,21 @@ judge_training() {
     printf "validation loss %.4f\n", loss; exit !(loss > 0 && loss < 5) }'
 }
 
-judge_gpu_training() {
-  awk -v loss="$(validation_loss cuda)" -v cpu="$(validation_loss cpu)" 'BEGIN {
+is_near_the_cpu() {
+  awk -v loss="$(validation_loss "$1")" -v cpu="$(validation_loss cpu)" 'BEGIN {
     printf "validation loss %.4f; must be within 2%% of the CPU\n", loss
     exit !(loss > 0.98 * cpu && loss < 1.02 * cpu) }'
 }
+
+judge_gpu_training() { is_near_the_cpu cuda; }
+judge_hopper_training() { is_near_the_cpu hopper; }
 
 judge_benchmarks() { cat "$step_log" >>"$scratch/tables"; }
 
 # A missed target is a result, not a failure.
 judge_peers() {
   sed -n '/^benchmark /,$p' "$step_log" >>"$scratch/tables"
-  awk '/ met$/ { met++ } / missed$/ { missed++ } / did not run$/ { absent++ } END {
+  awk '/ met$/ { met++ } / missed$/ { missed++ } / (did not run|not installed)$/ { absent++ } END {
     printf "%d targets met, %d missed; %d peers did not run\n", met, missed, absent }' "$step_log"
 }
 
@@ -107,7 +195,7 @@ judge_peers() {
 # record NAME RESULT SECONDS NOTE
 record() {
   [[ $2 == pass || $2 == skipped ]] || failures=$((failures + 1))
-  printf '%-22s %-9s %7s  %s\n' "$@" | tee -a "$scratch/rows"
+  printf '%-28s %-9s %7s  %s\n' "$@" | tee -a "$scratch/rows"
 }
 
 # only_if NEED... step NAME ...
@@ -168,7 +256,7 @@ run() {
   scratch=$(mktemp -d)
   step_log=$scratch/step
   failures=0
-  trap 'jobs -p | xargs -r kill; rm -rf "$scratch"' EXIT
+  trap 'stop_background_jobs; rm -rf "$scratch"' EXIT
   : >"$out/log.txt"
   : >"$scratch/tables"
 
@@ -179,12 +267,14 @@ print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])' 2>/dev
   for wheel in "$folder"/wheels/*.whl; do
     [[ -f $wheel && -n $torch_site ]] && python3 -m zipfile -e "$wheel" "$scratch/site"
   done
+  export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH}
+  export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$scratch/triton}
 
   cd "$folder/tests" # the tests find their fixtures from here
   run_steps
   {
     printf '\n%s\n\n' "$(cat "$scratch/tables")"
-    printf '%-22s %-9s %7s  %s\n' step result seconds note
+    printf '%-28s %-9s %7s  %s\n' step result seconds note
     cat "$scratch/rows"
     echo "commit $(cat "$folder/COMMIT"), $SECONDS s, $failures failed; full output in $out/log.txt"
   } | tee "$out/summary.txt"
@@ -221,7 +311,7 @@ pack_files() {
   need_venv
   "$venv/bin/pip" download --quiet --disable-pip-version-check --no-deps --only-binary=:all: \
     --platform any --dest "$folder/wheels" -r bench/requirements-peers.txt ||
-    say "could not download the peers' wheels, so that step will be skipped"
+    say "could not download the peers' wheels, so those peers will not be timed"
 }
 
 pack() {

@@ -6,7 +6,7 @@
 namespace amaxis::tools {
 namespace {
 
-enum class Passes : std::uint8_t { forward, both, both_deterministic };
+enum class Passes : std::uint8_t { forward, backward, both, both_deterministic };
 
 template <Passes kPasses>
 void time_attention(Bench& bench) {
@@ -19,12 +19,26 @@ void time_attention(Bench& bench) {
   const Tensor lse(ctx, DType::f32, {shape[0], shape[1], shape[2]});
   const AttentionOptions options{.causal = Causal::top_left,
                                  .deterministic = kPasses == Passes::both_deterministic};
-  const std::int64_t products = kPasses == Passes::forward ? 2 : 7;  // each of half a square
+  const auto forward = [&] { attention(ctx, {q, k, v}, {out, lse}, options); };
+  if (kPasses == Passes::backward) forward();
+  // Each product is half a square: two forward, and five backward.
+  const std::int64_t products =
+      (kPasses != Passes::backward ? 2 : 0) + (kPasses != Passes::forward ? 5 : 0);
   bench.measure({.flops = products * shape.elements() * bench.size("tokens")}, [&] {
-    attention(ctx, {q, k, v}, {out, lse}, options);
+    if (kPasses != Passes::backward) forward();
     if (kPasses == Passes::forward) return;
     attention_backward(ctx, {q, k, v}, {out, lse}, dout, {dq, dk, dv}, options);
   });
+}
+
+// The model's width stays that of `attention`.
+std::vector<Dimension> with_head_size(std::int64_t size) {
+  std::vector<Dimension> dimensions = attention_dimensions();
+  for (Dimension& dimension : dimensions) {
+    if (dimension.name == "size") dimension = {"size", size, size, size};
+    if (dimension.name == "heads") dimension = {"heads", 1024 / size, 2048 / size, 1};
+  }
+  return dimensions;
 }
 
 }  // namespace
@@ -35,6 +49,10 @@ std::vector<Benchmark> attention_benchmarks() {
   return {
       {"attention", time_attention<Passes::both>, dense},
       {"attention_forward", time_attention<Passes::forward>, dense, kGpuOnly},
+      {"attention_forward_d64", time_attention<Passes::forward>, with_head_size(64), kGpuOnly},
+      {"attention_forward_d256", time_attention<Passes::forward>, with_head_size(256), kGpuOnly},
+      {"attention_backward", time_attention<Passes::backward>, dense, kGpuOnly},
+      {"attention_backward_d64", time_attention<Passes::backward>, with_head_size(64), kGpuOnly},
       {"attention_deterministic", time_attention<Passes::both_deterministic>, dense, kGpuOnly},
   };
 }

@@ -54,9 +54,13 @@ std::vector<Benchmark> delta_benchmarks() {
                                           {"key_heads", 8, 16, 1},
                                           {"heads", 8, 16, 1},
                                           {"size", 128, 128, 64}};
+  std::vector<Dimension> ragged = by_head;  // its last chunk is one token short
+  ragged.front() = {"tokens", 2047, 8191, 63};
+  constexpr bool kGpuOnly = true;
   return {
       {"gated_delta", time_delta<false, false>, by_head},
       {"gated_delta_strong", time_delta<false, true>, by_head},
+      {"gated_delta_ragged", time_delta<false, false>, ragged, kGpuOnly},
       {"kda", time_delta<true, false>, by_channel},
       {"kda_strong", time_delta<true, true>, by_channel},
   };

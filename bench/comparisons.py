@@ -1,0 +1,96 @@
+"""Which benchmark is timed beside which peer, and the target of each pair."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Run:
+    """One record of `amaxis bench`."""
+
+    benchmark: str
+    hopper: bool = False  # on a GPU, the Hopper kernels in place of the mma.sync ones
+
+    def __str__(self) -> str:
+        return f"{self.benchmark}, Hopper" if self.hopper else self.benchmark
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Run
+    peer: str | Run  # a key of torch_peers.PEERS, or amaxis itself
+    target: float | None = None  # the least ratio of the peer's time to amaxis's
+
+
+def attention_rows(benchmark: str, passes: str, target: float | None = None) -> list[Comparison]:
+    """Each family beside the PyTorch back end that is built on the same instructions."""
+    mma, hopper = Run(benchmark), Run(benchmark, hopper=True)
+    return [
+        Comparison(mma, f"flash SDPA{passes}", target),
+        Comparison(hopper, f"cuDNN SDPA{passes}", target),
+        Comparison(hopper, mma),
+    ]
+
+
+def delta_rows(benchmark: str, peer: str, target: float | None = None) -> list[Comparison]:
+    mma, hopper = Run(benchmark), Run(benchmark, hopper=True)
+    return [
+        Comparison(mma, peer, target),
+        Comparison(hopper, peer, target),
+        Comparison(hopper, mma),
+    ]
+
+
+COPY = "copy of as many bytes"
+
+CPU = [
+    Comparison(Run("quantize_current"), "current cast", 5),
+    Comparison(Run("quantize_delayed"), "delayed cast", 7),
+    Comparison(Run("scaled_mm"), "_scaled_mm", 2.5),
+    Comparison(Run("scaled_mm"), "BF16 matmul", 0.9),
+    Comparison(Run("linear"), "emulated FP8 linear", 1.25),
+    Comparison(Run("attention"), "SDPA", 1.6),
+    Comparison(Run("paged_decode"), COPY, 0.7),
+    Comparison(Run("paged_prefill"), "SDPA", 1.3),
+    Comparison(Run("gated_delta"), "transformers' chunked rule, weak gates", 4),
+    Comparison(Run("gated_delta_strong"), "transformers' chunked rule, strong gates", 4),
+    Comparison(Run("kda"), "transformers' chunked rule, weak gates", 2.7),
+    Comparison(Run("kda_strong"), "transformers' chunked rule, strong gates", 2.7),
+    Comparison(Run("train_step"), "transformers' Llama", 1.5),
+]
+
+CUDA = [
+    Comparison(Run("copy"), COPY),
+    Comparison(Run("quantize_current"), COPY, 0.9),
+    Comparison(Run("quantize_current_transposed"), COPY, 0.9),
+    Comparison(Run("quantize_delayed"), COPY, 0.9),
+    Comparison(Run("quantize_delayed_transposed"), COPY, 0.9),
+    Comparison(Run("quantize_current"), "torchao cast"),
+    Comparison(Run("scaled_mm"), "_scaled_mm", 1.0),
+    Comparison(Run("scaled_mm"), "BF16 matmul"),
+    Comparison(Run("linear"), "FP8 linear's floor", 0.95),
+    Comparison(Run("linear"), "BF16 linear"),
+    Comparison(Run("linear"), "torchao linear"),
+    Comparison(Run("linear_current"), Run("linear")),
+    Comparison(Run("linear_rowwise"), Run("linear_current")),
+    Comparison(Run("linear_block"), Run("linear_current")),
+    # Forward first: a run that hangs keeps the records before it.
+    *attention_rows("attention_forward", " forward", 1.0),
+    *attention_rows("attention_forward_d64", " forward"),
+    *attention_rows("attention_forward_d256", " forward"),
+    *attention_rows("attention_backward", " backward", 1.0),
+    *attention_rows("attention_backward_d64", " backward"),
+    *attention_rows("attention", "", 1.0),
+    *attention_rows("attention_deterministic", ""),
+    Comparison(Run("paged_decode"), COPY, 0.9),
+    Comparison(Run("paged_mla_decode"), COPY, 0.9),
+    Comparison(Run("paged_prefill"), "flash SDPA"),
+    *delta_rows("gated_delta", "fla gated delta, weak gates", 1.8),
+    *delta_rows("gated_delta_strong", "fla gated delta, strong gates", 1.8),
+    *delta_rows("gated_delta_ragged", "fla gated delta, weak gates"),
+    *delta_rows("kda", "fla KDA, weak gates", 1.5),
+    *delta_rows("kda_strong", "fla KDA, strong gates", 1.5),
+    Comparison(Run("train_step"), Run("train_step_bf16"), 1.4),
+    Comparison(Run("train_step", hopper=True), Run("train_step_bf16", hopper=True), 1.4),
+]
+
+COMPARISONS = {"cpu": CPU, "cuda": CUDA}
