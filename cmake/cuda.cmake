@@ -33,6 +33,12 @@ file(GLOB amaxis_cuda_sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/src/amaxis/*/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/amaxis/*/cuda/*.cpp)
 amaxis_add_cuda_objects(amaxis_cuda ${amaxis_cuda_sources})
 
+# ptxas reports lost speed as mere information, which scripts/check-kernels.sh reads.
+if(AMAXIS_TESTS)
+  set_property(TARGET amaxis_cuda PROPERTY CUDA_COMPILER_LAUNCHER
+    ${CMAKE_CURRENT_LIST_DIR}/keep_messages.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+endif()
+
 # At K = 128 this kernel needs all 255 registers, and for 8.0 spills one. No other kernel may spill.
 set_source_files_properties(${PROJECT_SOURCE_DIR}/src/amaxis/linear_attention/cuda/gradients.cu
   PROPERTIES COMPILE_OPTIONS -Xptxas=--disable-warnings)

@@ -79,6 +79,27 @@ need_venv() {
   python3 -m venv "$venv"
 }
 
+# need_wheels FOLDER REQUIREMENT...: unpacks wheels there, once, without their dependencies.
+need_wheels() {
+  local folder=$1
+  shift
+  [[ ! -d $folder ]] || return 0
+  need_venv
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile \
+    --only-binary :all: --target "$folder" "$@" >&2
+}
+
+# Points AMAXIS_TORCH_PYTHON at a Python with PyTorch and transformers, unless it names one already.
+need_torch() {
+  [[ -z ${AMAXIS_TORCH_PYTHON:-} ]] || return 0
+  AMAXIS_TORCH_PYTHON=$build/torch-venv/bin/python
+  need python
+  [[ -x $build/torch-venv/bin/pip ]] || python3 -m venv "$build/torch-venv"
+  say "installing PyTorch and transformers, about 6 GB once"
+  "$AMAXIS_TORCH_PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile \
+    -r "$root/scripts/requirements-torch.txt" >&2
+}
+
 # Succeeds if there is a CUDA toolkit that can build amaxis, and points CUDACXX at it.
 find_toolkit() {
   local nvcc major

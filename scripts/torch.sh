@@ -6,14 +6,8 @@ set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
-python=${AMAXIS_TORCH_PYTHON:-$build/torch-venv/bin/python}
-if [[ -z ${AMAXIS_TORCH_PYTHON:-} ]]; then
-  need python
-  [[ -x $build/torch-venv/bin/pip ]] || python3 -m venv "$build/torch-venv"
-  say "installing PyTorch and transformers, about 6 GB once"
-  "$python" -m pip install --quiet --disable-pip-version-check --no-compile \
-    -r "$root/scripts/requirements-torch.txt"
-fi
+need_torch
+python=$AMAXIS_TORCH_PYTHON
 libtorch=$("$python" -c 'import torch; print(torch.__path__[0])')
 
 options=(-DAMAXIS_TORCH=ON -UAMAXIS_TORCH_CPU_LIBRARY "-DTORCH_INSTALL_PREFIX=$libtorch" "$@")

@@ -1,0 +1,79 @@
+"""scripts/kernel_rules.py finds each fault in a sample listing, and none in a good one."""
+
+import unittest
+
+from kernel_rules import Rule, Source, findings
+from sass import parse_listing, short_name
+
+HOPPER = "attention/cuda/hopper_forward.cu"
+CAST = "fp8/cuda/quantize.cu"
+WGMMA = "HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], RZ, !UPT"
+TMA = "@!UP0 UTMALDG.4D [UR8], [UR4]"
+
+
+def listing(*instructions: str, target: str = "sm_90a", stack: int = 0) -> str:
+    """One kernel, as cuobjdump prints it."""
+    code = "".join(
+        f"        /*{16 * i:04x}*/      {text} ;    /* 0x00000a00ff017b82 */\n"
+        "                                 /* 0x000fe20000000800 */\n"
+        for i, text in enumerate(instructions)
+    )
+    return f"""
+Fatbin elf code:
+================
+arch = {target}
+
+Resource usage:
+ Common:
+  GLOBAL:0
+ Function kernel:
+  REG:76 STACK:{stack} SHARED:9344 LOCAL:0 CONSTANT[0]:920 TEXTURE:0 SURFACE:0 SAMPLER:0
+
+\tcode for {target}
+\t\tFunction : kernel
+{code}"""
+
+
+def check(path: str, text: str, *rules: Rule, messages: str = "") -> str:
+    return "\n".join(findings([Source(path, parse_listing(text), messages)], list(rules)))
+
+
+class KernelRules(unittest.TestCase):
+    def test_a_hopper_kernel_needs_wgmma_and_tma_for_9_0a_alone(self) -> None:
+        trap = listing("BPT.TRAP 0x1", target="sm_80")
+        self.assertEqual(check(HOPPER, trap + listing(WGMMA, TMA)), "")
+        self.assertRegex(check(HOPPER, listing("HMMA.16816.F32 R4", TMA)), "sm_90a has no HGMMA$")
+        self.assertRegex(check(HOPPER, listing(WGMMA, "UTMASTG.4D [UR8]")), "has no UTMALDG$")
+        self.assertIn("no kernel matches", check(HOPPER, trap))
+
+    def test_only_a_wide_load_of_global_memory_counts(self) -> None:
+        rule = Rule(CAST, "*", "LDG.128")
+        self.assertEqual(check(CAST, listing("@P0 LDG.E.NA.128.CONSTANT R4, [R2.64]"), rule), "")
+        others = listing("LDG.E.64 R4, [R2.64+0x128]", "LDS.128 R4, [R2]", "LDGSTS.E.128 [R2]")
+        self.assertRegex(check(CAST, others, rule), "has no LDG.128$")
+
+    def test_a_rule_that_matches_nothing_fails(self) -> None:
+        for rule in Rule("fp8/cuda/moved.cu", "*", "HMMA"), Rule(CAST, "renamed*", "HMMA"):
+            self.assertIn("no kernel matches", check(CAST, listing("HMMA.16816.F32 R4"), rule))
+        self.assertIn("no kernel was built", check(CAST, ""))
+
+    def test_local_memory_fails_in_all_but_the_general_kernels(self) -> None:
+        spill = listing("STL.64 [R1], R4", "@!P1 LDL.LU R4, [R1]")
+        self.assertIn("0 bytes of stack and 2 LDL/STL", check(CAST, spill))
+        self.assertIn("16 bytes of stack", check(CAST, listing("EXIT", stack=16)))
+        self.assertEqual(check("attention/cuda/general.cu", spill), "")
+
+    def test_messages_of_lost_speed_fail(self) -> None:
+        good = listing(WGMMA, TMA)
+        self.assertEqual(check(HOPPER, good, messages="ptxas info    : Used 168 registers\n"), "")
+        for message in (
+            "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are "
+            "serialized due to function boundary in the function 'kernel'",
+            "ptxas info    : (C7508) Potential Performance Loss: 'setmaxnreg' ignored; unable to "
+            "determine register count at entry.",
+        ):
+            self.assertEqual(check(HOPPER, good, messages=f"{message}\n"), f"{HOPPER}: {message}")
+
+    def test_names_lose_their_namespaces(self) -> None:
+        name = "amaxis::cuda::(anonymous namespace)::norm_kernel<amaxis::cuda::Packet<float>, 8>"
+        self.assertEqual(short_name(name), "norm_kernel<Packet<float>, 8>")
