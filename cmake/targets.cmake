@@ -18,10 +18,10 @@ function(amaxis_add_objects target)
   amaxis_configure_target(${target})
 endfunction()
 
-# Most of a small file's time goes into these headers, so a user's build reads them once. A build
-# with tests does not: it must show a missing include, and clang-tidy cannot read g++'s result.
+# Most of a small file's time goes into these headers, so a target reads them once. Not under a
+# launcher such as ccache, which would then cache nothing. Lint shows the includes that this hides.
 function(amaxis_precompile_headers target)
-  if(NOT AMAXIS_TESTS)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
     target_precompile_headers(${target} PRIVATE <algorithm> <cmath> <filesystem> <functional> <map>
       <memory> <optional> <span> <string> <vector> ${ARGN})
   endif()

@@ -5,6 +5,9 @@ Usage: AMAXIS_CLANG_TIDY=PROGRAM tidy.py BUILD_FOLDER FILE...
 The build compiles some files several times: with nvcc, for the emulator and under sanitizers. This
 takes one host compilation of each, so a .cu file is read as C++ under the emulator's headers. Files
 that the build joins into one, to read torch's headers once, are checked as that one.
+
+The library is read without the build's precompiled headers, so that a missing include shows. For
+tests and tools, clang precompiles them again.
 """
 
 import json
@@ -12,14 +15,19 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # The emulator's build compiles src/x.cu through the one-line file as_cpp/src/x.cu.cpp.
 WRAPPER_FOLDER = "/as_cpp/"
 EMULATOR_HEADERS = "/tests/emulator/include"
+LIBRARY = Path(__file__).resolve().parents[1] / "src"
+LEAST_FILES_TO_PRECOMPILE = 5
 
 
 def host_flags(build: Path) -> dict[Path, list[str]]:
@@ -59,6 +67,42 @@ def clang_flags(build_flags: list[str], compiler_headers: str) -> list[str]:
     return flags
 
 
+def split_precompiled(flags: list[str]) -> tuple[list[str], str | None]:
+    """The flags without the header that CMake precompiles, and that header."""
+    for i, flag in enumerate(flags):
+        if flag.endswith("/cmake_pch.hxx"):
+            return flags[: i - 1] + flags[i + 1 :], flag  # it follows -include
+    return flags, None
+
+
+def precompile(header: str, flags: list[str], result: Path) -> list[str]:
+    """The flags that read the result. None are needed if clang-tidy has no clang beside it."""
+    program = os.environ["AMAXIS_CLANG_TIDY"]
+    clang = Path(shutil.which(program) or program).resolve().with_name("clang++")
+    if not clang.is_file():
+        return []
+    options = ["-fpch-instantiate-templates", "-xc++-header", header, "-o", str(result)]
+    subprocess.run([clang, *flags, *options], check=True)
+    return ["-include-pch", str(result)]
+
+
+def plan(flags: dict[Path, list[str]], scratch: Path) -> dict[Path, list[str]]:
+    """Each file's flags for clang-tidy."""
+    headers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
+    planned = {}
+    groups: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for file, build_flags in flags.items():
+        own_flags, header = split_precompiled(build_flags)
+        planned[file] = clang_flags(own_flags, headers)
+        if header and not file.is_relative_to(LIBRARY):
+            groups[(header, *planned[file])].append(file)
+    for index, ((header, *shared_flags), files) in enumerate(groups.items()):
+        if len(files) >= LEAST_FILES_TO_PRECOMPILE:
+            extra = precompile(header, shared_flags, scratch / f"{index}.pch")
+            planned |= {file: shared_flags + extra for file in files}
+    return planned
+
+
 def tidy(file: Path, flags: list[str]) -> bool:
     exempt = ["--checks=-bugprone-suspicious-include"] if file.parent.name == "Unity" else []
     command = [os.environ["AMAXIS_CLANG_TIDY"], "--quiet", *exempt, str(file), "--", *flags]
@@ -77,14 +121,11 @@ def main() -> int:
     if left_out:
         print("clang-tidy: not part of this build, so not checked:", *left_out, flush=True)
 
-    headers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        runs = [
-            pool.submit(tidy, file, clang_flags(flags[file], headers))
-            for file in files
-            if file in flags
-        ]
-    return 0 if all(run.result() for run in runs) else 1
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(cores) as pool:
+        planned = plan({file: flags[file] for file in files if file in flags}, Path(scratch))
+        passed = list(pool.map(tidy, planned, planned.values()))
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS
 amaxis_add_objects(amaxis_test_objects ${test_sources})
 target_include_directories(amaxis_test_objects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_test_objects PRIVATE -O0)
+amaxis_precompile_headers(amaxis_test_objects <random> <Eigen/Core> <fmt/format.h> <gtest/gtest.h>)
 target_link_libraries(amaxis_test_objects PUBLIC GTest::gtest_main fmt::fmt)
 target_link_libraries(amaxis_test_objects PRIVATE amaxis_reference amaxis_trainer)
 
@@ -70,3 +71,7 @@ foreach(name IN LISTS command_tests)
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set_tests_properties(cli-${name} PROPERTIES ENVIRONMENT "${command_environment}")
 endforeach()
+
+add_test(NAME kernel-rules COMMAND Python3::Interpreter -B -m unittest test_kernel_rules
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
+set_tests_properties(kernel-rules PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts)

@@ -17,7 +17,7 @@ file(GLOB trainer_sources CONFIGURE_DEPENDS train/model/*.cpp
 amaxis_add_objects(amaxis_trainer ${trainer_sources} ${builtin_source})
 target_include_directories(amaxis_trainer PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_trainer PRIVATE -O1)
-amaxis_precompile_headers(amaxis_trainer <random>)
+amaxis_precompile_headers(amaxis_trainer <random> <fmt/core.h>)
 target_link_libraries(amaxis_trainer PRIVATE fmt::fmt)
 
 # What the command shares with examples/finetune, beside the model.
@@ -37,7 +37,7 @@ target_compile_definitions(amaxis_tool_objects PRIVATE AMAXIS_VERSION="${PROJECT
 # The tools only drive the library, so a quick build matters more than their own speed.
 target_compile_options(amaxis_tool_objects PRIVATE -O1)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
-amaxis_precompile_headers(amaxis_tool_objects <random> <Eigen/Core>)
+amaxis_precompile_headers(amaxis_tool_objects <random> <Eigen/Core> <fmt/format.h>)
 target_link_libraries(amaxis_tool_objects PRIVATE
   CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json amaxis_reference)
 

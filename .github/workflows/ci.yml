@@ -29,3 +29,4 @@ jobs:
       - run: bash .ci/run
         env:
           AMAXIS_CLANG_TIDY: ${{ matrix.tidy }}
+          AMAXIS_CI_ARCHITECTURES: 80-real;90a-real

@@ -38,7 +38,7 @@ else()
 endif()
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-O2;${cpu_flags}"
   SKIP_PRECOMPILE_HEADERS ON)
-amaxis_precompile_headers(amaxis_host_objects)
+amaxis_precompile_headers(amaxis_host_objects <fmt/core.h>)
 
 # A complete library: the host objects and whichever CUDA objects are given.
 function(amaxis_add_library target)

@@ -8,6 +8,10 @@ list(REMOVE_ITEM kernel_tests ${emulator_tests})
 amaxis_add_cuda_objects(amaxis_kernel_tests ${kernel_tests})
 target_link_libraries(amaxis_kernel_tests PRIVATE GTest::gtest)
 target_link_libraries(amaxis-tests PRIVATE amaxis_kernel_tests)
+# They use every wrapper, so a build for 9.0a alone still compiles the branches for older GPUs.
+if(NOT AMAXIS_CUDA_ARCHITECTURES MATCHES "(^|;)8|all|native")
+  set_property(TARGET amaxis_kernel_tests APPEND PROPERTY CUDA_ARCHITECTURES 80-real)
+endif()
 
 if(CUDAToolkit_VERSION VERSION_LESS 12.9)
   message(STATUS "amaxis: no emulator, which needs the headers of CUDA 12.9 or later")
@@ -59,6 +63,8 @@ function(amaxis_add_emulated_variant variant)
   amaxis_add_emulated_objects(amaxis_cuda_${variant} ${kernel_sources})
   amaxis_add_emulated_objects(amaxis_tests_${variant} ${arg_TESTS})
   target_compile_options(amaxis_cuda_${variant} PRIVATE ${arg_FLAGS})
+  amaxis_precompile_headers(amaxis_cuda_${variant}
+    <cuda_bf16.h> <cuda_fp16.h> <cuda_runtime.h> <fmt/core.h>)
   target_compile_options(amaxis_tests_${variant} PRIVATE ${arg_FLAGS} -O0)
   target_include_directories(amaxis_tests_${variant} PRIVATE
     ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/tools)
@@ -83,6 +89,7 @@ function(amaxis_add_emulated_test variant capability order)
 endfunction()
 
 amaxis_add_emulated_variant(emulated TESTS ${kernel_tests} ${emulator_tests})
+amaxis_precompile_headers(amaxis_tests_emulated <fmt/format.h> <gtest/gtest.h>)
 amaxis_add_command(amaxis-emulated amaxis-emulated amaxis_emulated)
 if(AMAXIS_EXAMPLES)
   amaxis_add_emulated_objects(amaxis_emulated_example ${PROJECT_SOURCE_DIR}/examples/cuda/main.cpp)
