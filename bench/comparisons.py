@@ -73,6 +73,7 @@ CUDA = [
     Comparison(Run("linear_current"), Run("linear")),
     Comparison(Run("linear_rowwise"), Run("linear_current")),
     Comparison(Run("linear_block"), Run("linear_current")),
+    Comparison(Run("mlp"), Run("mlp_separate")),
     # Forward first: a run that hangs keeps the records before it.
     *attention_rows("attention_forward", " forward", 1.0),
     *attention_rows("attention_forward_d64", " forward"),
@@ -90,6 +91,8 @@ CUDA = [
     *delta_rows("kda", "fla KDA, weak gates", 1.5),
     *delta_rows("kda_strong", "fla KDA, strong gates", 1.5),
     Comparison(Run("train_step"), Run("train_step_bf16"), 1.4),
+    Comparison(Run("train_step_graph"), Run("train_step_bf16"), 1.4),
+    Comparison(Run("train_step_graph"), Run("train_step")),
     Comparison(Run("train_step", hopper=True), Run("train_step_bf16", hopper=True), 1.4),
 ]
 

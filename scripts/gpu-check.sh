@@ -46,6 +46,8 @@ test_steps() {
   only_if has_cases step "case files" 20 judge_cases "${check[@]}" "$folder/cases"
   step "training on the CPU" 30 judge_training "${train[@]}" --device cpu --log "$scratch/cpu"
   step "training on the GPU" 20 judge_gpu_training "${train[@]}" --device cuda --log "$scratch/cuda"
+  step "training as a graph" 20 judge_graph_training \
+    "${train[@]}" --device cuda --graph --log "$scratch/graph"
 }
 
 # Attention and the delta rule run apart. Once one has hung, its later steps are skipped.
@@ -84,7 +86,7 @@ timing_steps() {
     return
   fi
   step "peers: attention" 60 judge_peers "${peers[@]}" "${attention[@]}" 'attention*' 'paged*'
-  step "peers: FP8" 70 judge_peers "${peers[@]}" copy 'quantize*' scaled_mm 'linear*'
+  step "peers: FP8" 70 judge_peers "${peers[@]}" copy 'quantize*' scaled_mm 'linear*' mlp
   step "peers: training step" 80 judge_peers "${peers[@]}" --cuda-kernels mma 'train_step*'
   step "peers: delta rule" 120 judge_peers "${peers[@]}" "${delta[@]}" 'gated_delta*' 'kda*'
 }
@@ -180,6 +182,15 @@ is_near_the_cpu() {
 
 judge_gpu_training() { is_near_the_cpu cuda; }
 judge_hopper_training() { is_near_the_cpu hopper; }
+
+losses() { grep -oE '"(validation_)?loss": *[^,}]*' "$scratch/$1"; }
+
+judge_graph_training() {
+  local plain
+  plain=$(losses cuda) && [[ $(losses graph) == "$plain" ]] ||
+    ! echo "the losses differ from the plain run's" || return
+  echo "all $(wc -l <<<"$plain") losses equal the plain run's"
+}
 
 judge_benchmarks() { cat "$step_log" >>"$scratch/tables"; }
 

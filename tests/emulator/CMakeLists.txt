@@ -77,10 +77,12 @@ function(amaxis_add_emulated_variant variant)
   target_link_options(amaxis_${variant} INTERFACE ${arg_FLAGS})
 endfunction()
 
+# Further arguments are patterns of tests to leave out.
 function(amaxis_add_emulated_test variant capability order)
   set(name ${variant}-${capability}-${order})
+  list(JOIN ARGN : left_out)
   add_test(NAME ${name}
-    COMMAND amaxis-tests-${variant} --gtest_filter=*/cuda:Cuda*:Emulated*:PlantedBugs*
+    COMMAND amaxis-tests-${variant} --gtest_filter=*/cuda:Cuda*:Emulated*:PlantedBugs*-${left_out}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
   # OpenMP's runtime is not instrumented, so its threads would look like races.
   set(environment AMAXIS_EMULATOR_CC=${capability} AMAXIS_EMULATOR_ORDER=${order}
@@ -123,6 +125,8 @@ if(AMAXIS_EMULATOR_SANITIZERS)
   amaxis_add_command(amaxis-asan amaxis-asan amaxis_asan)
   amaxis_add_command(amaxis-tsan amaxis-tsan amaxis_tsan)
   amaxis_add_emulated_test(asan 90 reverse)
-  amaxis_add_emulated_test(tsan 90 shuffled)
+  # TSan is the slowest by far. These tests only give larger shapes to kernels that others run.
+  amaxis_add_emulated_test(tsan 90 shuffled *PagedAttention.WideHeads* Hopper/PagedAttention.Mixed*
+    DeltaLayer.OutputAndEveryGradient* DeltaLayer.PackedSequences*)
   set_tests_properties(tsan-90-shuffled PROPERTIES COST 1000)  # the longest starts first
 endif()
