@@ -6,6 +6,7 @@ file(GLOB kernel_tests CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/*/*.cu)
 file(GLOB emulator_tests CONFIGURE_DEPENDS *_test.cu *_test.cpp)
 list(REMOVE_ITEM kernel_tests ${emulator_tests})
 amaxis_add_cuda_objects(amaxis_kernel_tests ${kernel_tests})
+target_include_directories(amaxis_kernel_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(amaxis_kernel_tests PRIVATE GTest::gtest)
 target_link_libraries(amaxis-tests PRIVATE amaxis_kernel_tests)
 # They use every wrapper, so a build for 9.0a alone still compiles the branches for older GPUs.
