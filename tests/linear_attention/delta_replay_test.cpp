@@ -58,9 +58,12 @@ TEST_P(DeltaReplay, StatesFixTheNumberOfSequencesButNotTheirLengths) {
   expect_follows(graph, work, call, {{0, 15, 40}});
 
   call.plan.update(ctx(), Offsets{0, 40});
-  EXPECT_REFUSED(graph.replay(ctx()), "the 2 sequences", "got 1");
+  // On the CPU a replay is the call itself, which refuses in its own words.
+  const bool captured = ctx().device().is_cuda();
+  EXPECT_REFUSED(graph.replay(ctx()), captured ? "the 2 sequences" : "initial_state",
+                 captured ? "got 1" : "[1, ");
   call.plan.update(ctx(), Offsets{0, 15, 41});
-  EXPECT_REFUSED(graph.replay(ctx()), "the 40 tokens", "got 41");
+  EXPECT_REFUSED(graph.replay(ctx()), "40 tokens", "41");
   call.plan.update(ctx(), sizes.offsets);
   EXPECT_TRUE(graph.can_replay());
 }
