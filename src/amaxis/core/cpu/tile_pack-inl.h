@@ -89,13 +89,15 @@ class LineReader {
     return static_cast<const std::byte*>(source_.data) + line * source_.line_stride * element_;
   }
 
-  // Lines are too short and far apart for the hardware prefetcher.
+  // Lines are too short and far apart for the hardware prefetcher. They go to L2, as strides that
+  // are powers of two would make them evict each other in L1.
   Run run(std::int64_t line) const {
-    constexpr std::int64_t kLinesAhead = 8;
-    if (line + kLinesAhead < lines_) {
+    constexpr std::int64_t kLinesAhead = 32;  // pairs are read from two lines that are 16 apart
+    if (line + kLinesAhead < lines_ && length_ > 0) {
       const std::byte* ahead = start_of(line + kLinesAhead);
-      for (std::int64_t byte = 0; byte < length_ * element_; byte += 64) {
-        __builtin_prefetch(ahead + byte);
+      const std::int64_t last = length_ * element_ - 1;
+      for (std::int64_t byte = 0; byte < last + 64; byte += 64) {
+        __builtin_prefetch(ahead + std::min(byte, last), /*for reading*/ 0, /*into L2*/ 2);
       }
     }
     return line < lines_ ? Run{start_of(line), length_} : Run{};
