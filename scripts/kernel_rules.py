@@ -19,6 +19,7 @@ from sass import Kernel, read_kernels
 INSTRUCTIONS = {
     "HGMMA": "HGMMA",
     "UTMALDG": "UTMALDG",
+    "USETMAXREG": "USETMAXREG",
     "HMMA": "HMMA",
     "LDG.128": r"LDG(\.\w+)*\.128",
     "LDL/STL": "LDL|STL",
@@ -63,6 +64,8 @@ RULES = [
 HOPPER_SOURCES = "*/cuda/hopper_*.cu"
 # The FP32 kernels for whatever tensor cores cannot take. All others are hot.
 COLD_SOURCES = "*/cuda/general.cu"
+# A third of an SM's registers, for each of three warpgroups.
+REGISTERS_TO_SHARE = 168
 
 
 def hopper_rules(sources: list[Source]) -> list[Rule]:
@@ -105,6 +108,14 @@ def spills(source: Source) -> Iterator[str]:
             yield f"{describe(source, kernel)} has {use}"
 
 
+def short_of_registers(source: Source) -> Iterator[str]:
+    """A consumer that asks setmaxnreg for more than its block started with waits for ever."""
+    for kernel in source.kernels:
+        if kernel.count("USETMAXREG") > 0 and kernel.registers != REGISTERS_TO_SHARE:
+            start = f"starts with {kernel.registers} registers, not {REGISTERS_TO_SHARE}"
+            yield f"{describe(source, kernel)} {start}"
+
+
 def findings(sources: list[Source], rules: list[Rule]) -> Iterator[str]:
     for rule in rules + hopper_rules(sources):
         yield from missing_instructions(sources, rule)
@@ -112,6 +123,7 @@ def findings(sources: list[Source], rules: list[Rule]) -> Iterator[str]:
         yield "no kernel was built for 9.0a"
     for source in sources:
         yield from spills(source)
+        yield from short_of_registers(source)
         for line in filter(LOST_SPEED.search, source.messages.splitlines()):
             yield f"{source.path}: {line}"
 

@@ -11,7 +11,7 @@ WGMMA = "HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], RZ, !UPT"
 TMA = "@!UP0 UTMALDG.4D [UR8], [UR4]"
 
 
-def listing(*instructions: str, target: str = "sm_90a", stack: int = 0) -> str:
+def listing(*instructions: str, target: str = "sm_90a", stack: int = 0, registers: int = 76) -> str:
     """One kernel, as cuobjdump prints it."""
     code = "".join(
         f"        /*{16 * i:04x}*/      {text} ;    /* 0x00000a00ff017b82 */\n"
@@ -27,7 +27,7 @@ Resource usage:
  Common:
   GLOBAL:0
  Function kernel:
-  REG:76 STACK:{stack} SHARED:9344 LOCAL:0 CONSTANT[0]:920 TEXTURE:0 SURFACE:0 SAMPLER:0
+  REG:{registers} STACK:{stack} SHARED:9344 LOCAL:0 CONSTANT[0]:920 TEXTURE:0 SURFACE:0 SAMPLER:0
 
 \tcode for {target}
 \t\tFunction : kernel
@@ -62,6 +62,11 @@ class KernelRules(unittest.TestCase):
         self.assertIn("0 bytes of stack and 2 LDL/STL", check(CAST, spill))
         self.assertIn("16 bytes of stack", check(CAST, listing("EXIT", stack=16)))
         self.assertEqual(check("attention/cuda/general.cu", spill), "")
+
+    def test_a_kernel_that_shares_out_registers_must_start_with_enough(self) -> None:
+        code = WGMMA, TMA, "USETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xe8"
+        self.assertEqual(check(HOPPER, listing(*code, registers=168)), "")
+        self.assertIn("starts with 160 registers", check(HOPPER, listing(*code, registers=160)))
 
     def test_messages_of_lost_speed_fail(self) -> None:
         good = listing(WGMMA, TMA)
