@@ -55,6 +55,19 @@ TEST_P(TorchFunctions, PackedAttentionKeepsItsPlanAndRefusesAnUpdatedOne) {
   EXPECT_REFUSED(out.sum().backward(), "plan was updated");
 }
 
+TEST_P(TorchFunctions, AnotherFamilyOfKernelsMayFinishACall) {
+  const torch::Tensor q = leaf({1, 10, 2, 8});
+  const torch::Tensor loss = nn::attention(q, q, q).sum();
+  const Context* const first = &nn::current_context(device());
+  nn::set_cuda_kernels(CudaKernels::mma);
+  EXPECT_NE(&nn::current_context(device()), first);
+  const torch::Tensor gradient = torch::autograd::grad({loss}, {q})[0];
+  nn::set_cuda_kernels(CudaKernels::automatic);
+  EXPECT_EQ(&nn::current_context(device()), first);
+  nn::attention(q, q, q).sum().backward();
+  EXPECT_TRUE(torch::allclose(gradient, q.grad(), 1e-5, 1e-6));
+}
+
 TEST_P(TorchFunctions, PagedAttentionAndMlaGiveTheCachesGradients) {
   const torch::Tensor q = leaf({10, 4, 16}), k = leaf({4, 4, 2, 16}), v = leaf({4, 4, 2, 8});
   expect_same_function(as_batch(nn::paged_attention(ten_tokens(), q, k, v)),

@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <atomic>
 #include <map>
 #include <tuple>
 
@@ -11,6 +12,8 @@
 
 namespace amaxis::nn {
 namespace {
+
+std::atomic chosen_kernels{CudaKernels::automatic};
 
 Device device_of(at::Device device) {
   if (device.is_cpu()) return Device::cpu();
@@ -67,7 +70,7 @@ TensorView view_of(const at::Tensor& tensor) {
 
 Context& current_context(at::Device device) {
   const Device own = device_of(device);
-  ContextOptions options;
+  ContextOptions options{.cuda_kernels = chosen_kernels};
   if (own.is_cuda()) {
     device.set_index(static_cast<at::DeviceIndex>(own.index()));
     options.stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
@@ -75,15 +78,20 @@ Context& current_context(at::Device device) {
     options.threads = at::get_num_threads();
   }
   // One thread at a time may use a context, and autograd has threads of its own.
-  thread_local std::map<std::tuple<int, int, std::optional<void*>>, std::unique_ptr<Context>>
-      contexts;
-  std::unique_ptr<Context>& context = contexts[{own.index(), options.threads, options.stream}];
+  using Key = std::tuple<int, int, std::optional<void*>, CudaKernels>;
+  thread_local std::map<Key, std::unique_ptr<Context>> contexts;
+  std::unique_ptr<Context>& context =
+      contexts[{own.index(), options.threads, options.stream, options.cuda_kernels}];
   if (!context) {
     const c10::DeviceGuard guard(device);  // a new context makes its device current
     options.allocator = std::make_shared<TorchAllocator>(device);
     context = std::make_unique<Context>(own, options);
   }
   return *context;
+}
+
+void set_cuda_kernels(CudaKernels kernels) {
+  chosen_kernels = kernels;
 }
 
 }  // namespace amaxis::nn

@@ -17,4 +17,7 @@ TensorView view_of(const at::Tensor& tensor);
 /// Ask again after changing the stream.
 Context& current_context(at::Device device);
 
+/// Chooses the kernels of all later calls, on every thread.
+void set_cuda_kernels(CudaKernels kernels);
+
 }  // namespace amaxis::nn
