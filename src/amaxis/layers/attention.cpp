@@ -313,12 +313,14 @@ void Attention::rebind(Context& ctx, const Weights& weights) {
        {"weights.input_norm", weights.input_norm}},
       {old.qkv, old.out, old.qkv_bias, old.out_bias, old.q_norm, old.k_norm, old.input_norm});
   check_geometry(check, weights, impl_->options);
-  impl_->qkv.rebind(ctx, weights.qkv, weights.qkv_bias);
-  impl_->out.rebind(ctx, weights.out, weights.out_bias);
+  const std::vector commits{impl_->qkv.prepare_rebind(ctx, weights.qkv, weights.qkv_bias),
+                            impl_->out.prepare_rebind(ctx, weights.out, weights.out_bias)};
   if (old.qkv.device() != ctx.device()) {
     impl_->rope = impl_->make_rope(ctx);
     impl_->watch.note_new_device();
   }
+  for (const auto& commit : commits)
+    commit();
   impl_->weights = weights;
 }
 

@@ -359,15 +359,19 @@ void GatedDelta::rebind(Context& ctx, const Weights& weights) {
                     {old.qkv, old.gates, old.conv, old.a_log, old.dt_bias, old.norm, old.out,
                      old.z_up, old.decay_up});
   check_delta_geometry(check, weights, impl_->options);
-  impl_->qkv.rebind(ctx, weights.qkv);
-  impl_->gates.rebind(ctx, weights.gates);
-  impl_->out.rebind(ctx, weights.out);
-  if (auto& z_up = impl_->z_up) z_up->rebind(ctx, weights.z_up);
-  if (auto& decay_up = impl_->decay_up) decay_up->rebind(ctx, weights.decay_up);
+  std::vector commits{impl_->qkv.prepare_rebind(ctx, weights.qkv),
+                      impl_->gates.prepare_rebind(ctx, weights.gates),
+                      impl_->out.prepare_rebind(ctx, weights.out)};
+  if (auto& z_up = impl_->z_up) commits.push_back(z_up->prepare_rebind(ctx, weights.z_up));
+  if (auto& decay_up = impl_->decay_up) {
+    commits.push_back(decay_up->prepare_rebind(ctx, weights.decay_up));
+  }
   if (old.qkv.device() != ctx.device()) {
     impl_->unit_gain = impl_->make_unit_gain(ctx);
     impl_->watch.note_new_device();
   }
+  for (const auto& commit : commits)
+    commit();
   impl_->weights = weights;
 }
 

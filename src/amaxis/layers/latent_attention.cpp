@@ -262,15 +262,18 @@ void LatentAttention::rebind(Context& ctx, const Weights& weights) {
                      {"weights.kv_up", weights.kv_up},
                      {"weights.out", weights.out}},
                     {old.q_down, old.q, old.kv_down, old.kv_up, old.out});
-  impl_->geometry = LatentGeometry(check, weights, impl_->options);
-  if (impl_->q_down) impl_->q_down->rebind(ctx, weights.q_down);
-  impl_->q.rebind(ctx, weights.q);
-  impl_->kv_down.rebind(ctx, weights.kv_down);
-  impl_->out.rebind(ctx, weights.out);
+  const LatentGeometry geometry(check, weights, impl_->options);
+  std::vector commits{impl_->q.prepare_rebind(ctx, weights.q),
+                      impl_->kv_down.prepare_rebind(ctx, weights.kv_down),
+                      impl_->out.prepare_rebind(ctx, weights.out)};
+  if (auto& q_down = impl_->q_down) commits.push_back(q_down->prepare_rebind(ctx, weights.q_down));
   if (old.q.device() != ctx.device()) {
     impl_->rope = impl_->make_rope(ctx);
     impl_->watch.note_new_device();
   }
+  for (const auto& commit : commits)
+    commit();
+  impl_->geometry = geometry;
   impl_->weights = weights;
 }
 

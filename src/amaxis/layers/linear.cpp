@@ -216,23 +216,33 @@ void Linear::refresh_weight(Context& ctx, const AmaxHint& hint) {
 }
 
 void Linear::rebind(Context& ctx, const TensorView& weight, const TensorView& bias) {
+  prepare_rebind(ctx, weight, bias)();
+}
+
+std::function<void()> Linear::prepare_rebind(Context& ctx, const TensorView& weight,
+                                             const TensorView& bias) {
   const Check check(ctx, "rebind", impl_->name);
   check.input("weight", weight).shape(impl_->masters.weight.shape());
   const Masters moved(check, weight, bias);
   if (impl_->masters.bias) check.input("bias", bias);
   if (bias && !impl_->masters.bias) check.refuse("bias", "none, as before", "a tensor");
 
-  LinearProducts& products = impl_->products;
-  if (ctx.device() == products.state.device()) {
-    products.weight_cache.rebind(moved.weight_rows);
-  } else {
-    LinearProducts on_new_device(ctx, check, products.state.recipe(), moved.weight_rows);
-    on_new_device.state.copy_from(ctx, products.state);
-    on_new_device.observes = products.observes;
-    products = std::move(on_new_device);
-    ++*impl_->version;
+  const LinearProducts& old = impl_->products;
+  std::shared_ptr<LinearProducts> on_new_device;
+  if (ctx.device() != old.state.device()) {
+    on_new_device =
+        std::make_shared<LinearProducts>(ctx, check, old.state.recipe(), moved.weight_rows);
+    on_new_device->state.copy_from(ctx, old.state);
+    on_new_device->observes = old.observes;
   }
-  impl_->masters = moved;
+  return [this, moved, on_new_device] {
+    if (on_new_device) {
+      impl_->products = std::move(*on_new_device);
+      ++*impl_->version;
+    }
+    impl_->products.weight_cache.rebind(moved.weight_rows);
+    impl_->masters = moved;
+  };
 }
 
 const std::string& Linear::name() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -97,6 +98,9 @@ class Linear final : public Layer {
   void backward_from(Context& ctx, const Saved& saved, const Source& dy,
                      const Gradients& gradients);
   void refresh_weight(Context& ctx, const AmaxHint& hint);
+  /// Does all of `rebind` that can fail, and returns the rest.
+  [[nodiscard]] std::function<void()> prepare_rebind(Context& ctx, const TensorView& weight,
+                                                     const TensorView& bias = {});
 
  private:
   struct Impl;

@@ -138,8 +138,10 @@ void Mlp::rebind(Context& ctx, const Weights& weights) {
                      {"weights.down_bias", weights.down_bias}},
                     {old.gate_up, old.down, old.norm, old.gate_up_bias, old.down_bias});
   const Weights moved = checked(check, weights);
-  impl_->gate_up.rebind(ctx, moved.gate_up, moved.gate_up_bias);
-  impl_->down.rebind(ctx, moved.down, moved.down_bias);
+  const std::vector commits{impl_->gate_up.prepare_rebind(ctx, moved.gate_up, moved.gate_up_bias),
+                            impl_->down.prepare_rebind(ctx, moved.down, moved.down_bias)};
+  for (const auto& commit : commits)
+    commit();
   impl_->weights = moved;
 }
 
