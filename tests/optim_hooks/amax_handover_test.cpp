@@ -1,6 +1,7 @@
 // `after_step(ctx, optimizer)` casts the weights as `after_step(ctx)` does, with one read less.
 #include <algorithm>
 
+#include "amaxis/core/graph.h"
 #include "amaxis/fp8/internal/backend.h"
 #include "amaxis/optim_hooks/adamw.h"
 #include "layers/linear_fixture.h"
@@ -107,7 +108,7 @@ TEST_P(AmaxHandover, TheOptimizerFindsTheTrueAmaxInSkippedStepsToo) {
     rig.set_last(rig.gradient, last_gradient);
     rig.set_last(rig.weight, -3.0f - static_cast<float>(rig.optimizer.steps(ctx())));
     rig.update();
-    const AmaxHint hint = rig.optimizer.amax_hint(rig.weight);
+    const AmaxHint hint = rig.optimizer.amax_hint(ctx(), rig.weight);
     const std::vector<float> values = floats(rig.weight);
     const std::vector<float> parts = floats({hint.parts, f32, ctx().device(), {hint.count}});
     const auto magnitude = [](float value) { return std::abs(value); };
@@ -141,7 +142,18 @@ TEST_P(AmaxHandover, AWeightThatTheOptimizerDidNotWriteTakesItsOwnPass) {
   rig.expect_same();
   rig.update();
   EXPECT_EQ(rig.after_step(), (Names{"amax", "cast"}));
-  EXPECT_EQ(rig.optimizer.amax_hint(rig.weight.slice(0, 0, 8)).count, 0);
+  EXPECT_EQ(rig.optimizer.amax_hint(ctx(), rig.weight.slice(0, 0, 8)).count, 0);
+}
+
+TEST_P(AmaxHandover, AGraphThatReadsTheAmaxesEndsWithTheOptimizer) {
+  if (!ctx().device().is_cuda()) GTEST_SKIP() << "on the CPU a replay calls the function";
+  Rig rig(ctx(), kCurrent);
+  rig.update();
+  Graph graph(ctx(), [&] { rig.fed_hooks.after_step(ctx(), rig.optimizer); });
+  rig.optimizer.set_learning_rate(0.5f);
+  EXPECT_TRUE(graph.can_replay());
+  rig.optimizer = AdamW(ctx(), {{"w", rig.weight, rig.gradient}});
+  EXPECT_REFUSED(graph.replay(ctx()), "AdamW", "destroyed");
 }
 
 TEST_P(AmaxHandover, OtherScalingsAreUnaffected) {

@@ -85,6 +85,7 @@ struct AdamW::Impl {
   std::map<const void*, ChunkedTensor> by_address;  // of the value
   bool has_stepped = false;                         // since it was made or loaded
   Lifeline lifeline;
+  Lifeline amaxes_lifeline;  // a graph may read them without holding a step
 
   void keep_rate_for_replays(Recording& recording) const {
     const auto unchanged = [this, on_host = options.learning_rate, on_device = device_rate] {
@@ -160,13 +161,16 @@ void AdamW::step(Context& ctx, const StepCheck& check) {
   impl_->has_stepped = true;
 }
 
-AmaxHint AdamW::amax_hint(const TensorView& value) const {
+AmaxHint AdamW::amax_hint(const Context& ctx, const TensorView& value) const {
   const auto found = impl_->by_address.find(value.data());
   if (!impl_->has_stepped || found == impl_->by_address.end()) return {};
   const ChunkedTensor& own = found->second;
   const bool is_whole = value.device() == impl_->steps.device() && value.dtype() == DType::f32 &&
                         value.elements() == own.elements && value.is_contiguous();
   if (!is_whole) return {};
+  if (Recording* const recording = recording_of(ctx)) {
+    recording->part<Recording::Part>(impl_->amaxes_lifeline, "AdamW");
+  }
   return {impl_->amaxes.data<std::uint32_t>() + own.first_chunk, own.end_chunk() - own.first_chunk};
 }
 

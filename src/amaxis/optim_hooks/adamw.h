@@ -56,7 +56,7 @@ class AdamW {
   void load(Context& ctx, const TensorFile& file);
 
   /// For the library's own hooks; not part of the API. Empty unless `value` is a whole parameter.
-  AmaxHint amax_hint(const TensorView& value) const;
+  AmaxHint amax_hint(const Context& ctx, const TensorView& value) const;
 
  private:
   struct Impl;

@@ -68,7 +68,7 @@ struct StepHooks::Impl {
     delayed_advance(ctx, *group, observations);
     for (Linear* linear : linears) {
       linear->refresh_weight(
-          ctx, optimizer != nullptr ? optimizer->amax_hint(linear->weight()) : AmaxHint{});
+          ctx, optimizer != nullptr ? optimizer->amax_hint(ctx, linear->weight()) : AmaxHint{});
     }
     health_replay.end_step(ctx);
   }
