@@ -1,6 +1,8 @@
-// A pair of Linears, cut by columns and then by rows over two ranks, against the whole pair.
+// A pair of Linears, cut by columns and then by rows over two ranks, against the whole pair; and
+// the same for an Mlp.
 
 #include "amaxis/fp8/scaled_mm.h"
+#include "amaxis/layers/mlp.h"
 #include "ranks/rank_test.h"
 
 namespace amaxis::test {
@@ -49,6 +51,11 @@ struct Pair {
 
 class Sharded : public RankTest {
  protected:
+  // Only the order of FP32 sums differs, or of the shorter sums of FP8 tensor cores.
+  double reordered_tolerance() {
+    return tolerance_of(DType::f32) + (has_native_fp8(ctx()) ? 0x1p-10 : 0);
+  }
+
   void expect_unsharded_results(const LayerRecipe& recipe) {
     const std::int64_t begin = rank() % 2 * kHidden / 2;
     const std::int64_t end = begin + kHidden / 2;
@@ -56,8 +63,7 @@ class Sharded : public RankTest {
     const Tensor down = random({kWidth, kHidden}, 2, 0.1f);
     Pair whole(ctx(), recipe, up, down, {});
     Pair part(ctx(), recipe, up.slice(0, begin, end), down.slice(1, begin, end), group(rank() / 2));
-    // Only the order of FP32 sums differs, or of the shorter sums of FP8 tensor cores.
-    const double tolerance = tolerance_of(DType::f32) + (has_native_fp8(ctx()) ? 0x1p-10 : 0);
+    const double tolerance = reordered_tolerance();
     for (int step = 0; step < 3; ++step) {
       const Tensor x = random({kTokens, kWidth}, 10 + step, 1.0f + step);
       const Tensor dy = random({kTokens, kWidth}, 20 + step);
@@ -82,6 +88,38 @@ TEST_P(Sharded, DelayedScalingGivesTheUnshardedResults) {
 
 TEST_P(Sharded, BlockScalingDoesTooWhenShardsAreWholeBlocks) {
   expect_unsharded_results(kBlock);
+}
+
+TEST_P(Sharded, AnMlpIsCutByHiddenUnits) {
+  const Tensor gate_and_up = random({2, kHidden, kWidth}, 1, 0.2f);
+  const Tensor down = random({kWidth, kHidden}, 2, 0.1f);
+  const Tensor gain = random({kWidth}, 3);
+  const Tensor x = random({kTokens, kWidth}, 4);
+  const Tensor dy = random({kTokens, kWidth}, 5);
+  // y, dx and the gain's gradient, in the step after the first advance.
+  const auto results = [&](std::int64_t begin, std::int64_t size, const RankGroup& ranks) {
+    const Tensor gate_up(ctx(), DType::f32, {2 * size, kWidth});
+    copy(ctx(), gate_and_up.slice(1, begin, begin + size), gate_up.reshape({2, size, kWidth}));
+    Mlp mlp(ctx(), LayerRecipe{.scaling = Scaling::delayed, .first_step = FirstStep::unit}, "mlp",
+            {gate_up, down.slice(1, begin, begin + size), gain});
+    StepHooks hooks(ctx(), {&mlp}, {.amax_groups = {ranks}});
+    const Tensor all(ctx(), DType::f32, {2 * kTokens + 1, kWidth});
+    for (int step = 0; step < 2; ++step) {
+      const Mlp::Saved saved = mlp.forward(ctx(), x, all.slice(0, 0, kTokens));
+      mlp.backward(
+          ctx(), saved, dy,
+          {.input = all.slice(0, kTokens, 2 * kTokens), .norm = all.select(0, 2 * kTokens)});
+      hooks.after_step(ctx());
+    }
+    ranks.all_reduce(ctx(), all, Reduction::sum);
+    return std::array{floats(all.slice(0, 0, kTokens)), floats(all.slice(0, kTokens, 2 * kTokens)),
+                      floats(all.select(0, 2 * kTokens))};
+  };
+  const auto whole = results(0, kHidden, {});
+  const auto part = results(rank() % 2 * kHidden / 2, kHidden / 2, group(rank() / 2));
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    EXPECT_TRUE(is_close(part[i], whole[i], reordered_tolerance())) << i;
+  }
 }
 
 }  // namespace
