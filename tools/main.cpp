@@ -26,7 +26,7 @@ void add_train_flags(CLI::App& command, TrainFlags& flags) {
   add_number(command, "--width", flags.model.width, "Model width; the MLP is 3 times as wide");
   add_number(command, "--heads", flags.model.heads, "Heads of the mixers that have them");
   command.add_flag("--nondeterministic", flags.model.nondeterministic,
-                   "Faster attention on a GPU; runs no longer repeat bit for bit");
+                   "Atomic sums in attention on a GPU; runs no longer repeat bit for bit");
   add_number(command, "--batch", flags.batch, "Sequences a step");
   add_number(command, "--length", flags.length, "Bytes a sequence");
   add_number(command, "--accumulate", flags.accumulate, "Microbatches that a step is split into");
