@@ -37,7 +37,8 @@ function(amaxis_add_emulated_objects target)
   amaxis_add_objects(${target} ${sources})
   target_include_directories(${target} BEFORE PRIVATE include)
   target_include_directories(${target} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+  # Kernels take tensor maps by value, which makes GCC mention its ABI before version 4.6.
+  target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-psabi)
   target_link_libraries(${target} PRIVATE fmt::fmt)
 endfunction()
 
