@@ -40,8 +40,12 @@ class CommandTest(unittest.TestCase):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
         self.folder = Path(scratch.name)
+        self.write_text(400)
+
+    def write_text(self, length: int) -> None:
+        """The default --data: this many random words."""
         words = ["scale", "history", "gradient", "weight", "token", "the", "of", "step.\n"]
-        (self.folder / "text.txt").write_text(" ".join(random.Random(0).choices(words, k=400)))
+        (self.folder / "text.txt").write_text(" ".join(random.Random(0).choices(words, k=length)))
 
     def command(self, *flags: Any, program: str = "amaxis") -> list[str]:
         """`amaxis train` on a tiny model, with defaults for the flags that are not given."""

@@ -11,16 +11,19 @@ RECIPES = ("bf16", "current", "delayed", "rowwise", "block")
 
 class Training(CommandTest):
     def test_every_recipe_learns_alike(self) -> None:
+        # On a text that the model can memorize, rounding alone moves the final loss by 5% or more.
+        self.write_text(20_000)
+        flags = ("--steps", 160, "--lr", 0.01, "--batch", 8, "--length", 32, "--log", "log")
         ends = {}
         for name in RECIPES:
-            self.train("--recipe", recipe(name), "--steps", 160, "--lr", 0.01, "--log", "log")
+            self.train("--recipe", recipe(name), *flags)
             losses = self.losses("log")
             self.assertEqual(list(losses), [*range(1, 161), "end"])
             ends[name] = losses["end"]
         self.assertLess(ends["bf16"], 1.0)
         self.assertEqual(len(set(ends.values())), len(RECIPES), "a recipe had no effect")
         for name in RECIPES:
-            self.assertAlmostEqual(ends[name] / ends["bf16"], 1, delta=0.05)
+            self.assertAlmostEqual(ends[name] / ends["bf16"], 1, delta=0.03, msg=name)
 
     def test_losses_do_not_depend_on_the_thread_count(self) -> None:
         for threads in (1, 3):
