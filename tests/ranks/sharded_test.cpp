@@ -99,7 +99,10 @@ TEST_P(Sharded, AnMlpIsCutByHiddenUnits) {
   // y, dx and the gain's gradient, in the step after the first advance.
   const auto results = [&](std::int64_t begin, std::int64_t size, const RankGroup& ranks) {
     const Tensor gate_up(ctx(), DType::f32, {2 * size, kWidth});
-    copy(ctx(), gate_and_up.slice(1, begin, begin + size), gate_up.reshape({2, size, kWidth}));
+    for (const int half : {0, 1}) {
+      copy(ctx(), gate_and_up.select(0, half).slice(0, begin, begin + size),
+           gate_up.slice(0, half * size, (half + 1) * size));
+    }
     Mlp mlp(ctx(), LayerRecipe{.scaling = Scaling::delayed, .first_step = FirstStep::unit}, "mlp",
             {gate_up, down.slice(1, begin, begin + size), gain});
     StepHooks hooks(ctx(), {&mlp}, {.amax_groups = {ranks}});
