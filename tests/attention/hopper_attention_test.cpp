@@ -146,9 +146,9 @@ TEST(LongestFirst, OrdersPackedSequencesOfOneLength) {
   layout.queries = {.offsets = offsets, .count = 2, .tokens = 512, .longest = 256};
   const std::int64_t shares = flash::row_shares(layout, 128);
   const cuda::LongestFirst order(layout, layout.queries, shares, 1);
-  std::vector<int> ends;
+  std::vector<int> ends(shares);
   for (unsigned block = 0; block < shares; ++block) {
-    ends.push_back(flash::row_share(layout, order.share(block), 128).span.end);
+    ends[block] = flash::row_share(layout, order.share(block), 128).span.end;
   }
   EXPECT_EQ(ends, (std::vector{256, 256, 128, 128, 0, 0}));  // each has a spare tile
 }
