@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -21,6 +22,7 @@ namespace {
 
 constexpr size_t kAlignment = 256;
 constexpr size_t kDeviceBytes = size_t{4} << 30;
+constexpr size_t kHugePage = size_t{2} << 20;
 
 struct Allocation {
   size_t bytes;
@@ -63,6 +65,16 @@ void* find_device_room(size_t bytes) {
     offset = start + footprint_of(allocation.bytes);
   }
   return footprint_of(bytes) <= kDeviceBytes - offset ? arena() + offset : nullptr;
+}
+
+// Up to the huge page after the last allocation. Opening takes time for each page ever touched.
+size_t occupied_arena_bytes() {
+  const auto start = reinterpret_cast<uintptr_t>(arena());
+  const auto after = allocations().lower_bound(start + kDeviceBytes);
+  if (after == allocations().begin() || std::prev(after)->first < start) return 0;
+  const auto& [address, last] = *std::prev(after);
+  const uintptr_t end = (address + footprint_of(last.bytes)) / kHugePage * kHugePage + kHugePage;
+  return std::min(end - start, kDeviceBytes);
 }
 
 void* find_pinned_room(size_t bytes) {
@@ -122,12 +134,12 @@ bool is_mapped(char* address) {
 
 }  // namespace
 
-DeviceAccess::DeviceAccess() {
-  mprotect(arena(), kDeviceBytes, PROT_READ | PROT_WRITE);
+DeviceAccess::DeviceAccess() : bytes_(occupied_arena_bytes()) {
+  mprotect(arena(), bytes_, PROT_READ | PROT_WRITE);
 }
 
 DeviceAccess::~DeviceAccess() {
-  mprotect(arena(), kDeviceBytes, PROT_NONE);
+  mprotect(arena(), bytes_, PROT_NONE);
 }
 
 void set_usable_bytes(void* allocation, size_t bytes) {

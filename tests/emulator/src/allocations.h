@@ -13,11 +13,15 @@ enum class Space {
 
 // As on a GPU, host code that touches device memory crashes: its pages can be read and written
 // only while one of these exists.
-struct DeviceAccess {
+class DeviceAccess {
+ public:
   DeviceAccess();
   ~DeviceAccess();
   DeviceAccess(const DeviceAccess&) = delete;
   DeviceAccess& operator=(const DeviceAccess&) = delete;
+
+ private:
+  size_t bytes_;
 };
 
 Space space_of(const void* address, size_t bytes);
