@@ -37,7 +37,8 @@ struct Warp {
   unsigned masks[kLanes] = {};
   Collective operations[kLanes] = {};
   void* operands[kLanes] = {};
-  Ordering orderings[kLanes];
+  Ordering orderings[kLanes];  // of barriers with a partial mask
+  Ordering whole_ordering;     // of the others, so that a lane acquires one token and not 32
 };
 
 struct Barrier {
@@ -209,6 +210,10 @@ void next_warp_round(void* const* /*operands*/, unsigned mask) {
   }
 }
 
+void next_whole_warp_round(void* const* /*operands*/, unsigned /*mask*/) {
+  ++current_warp().whole_ordering.round;
+}
+
 }  // namespace
 
 int lane_id() {
@@ -260,6 +265,12 @@ void warp_collective(unsigned mask, Collective operation, void* operand) {
 
 void warp_barrier(unsigned mask) {
   Warp& warp = current_warp();
+  if ((mask & warp.present) == warp.present) {
+    release(warp.whole_ordering.token());
+    warp_collective(mask, &next_whole_warp_round, nullptr);
+    acquire(warp.whole_ordering.previous_token());
+    return;
+  }
   release(warp.orderings[lane_id()].token());
   warp_collective(mask, &next_warp_round, nullptr);
   for (int lane = 0; has_tsan() && lane < kLanes; ++lane) {
