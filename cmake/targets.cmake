@@ -26,3 +26,15 @@ function(amaxis_precompile_headers target)
       <memory> <optional> <span> <string> <vector> ${ARGN})
   endif()
 endfunction()
+
+# Compiles the files of each folder as one, so that they instantiate their templates once. Their
+# private names must then differ, or lie in a namespace named after the file.
+function(amaxis_join_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+endfunction()

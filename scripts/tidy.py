@@ -4,10 +4,10 @@ Usage: AMAXIS_CLANG_TIDY=PROGRAM tidy.py BUILD_FOLDER FILE...
 
 The build compiles some files several times: with nvcc, for the emulator and under sanitizers. This
 takes one host compilation of each, so a .cu file is read as C++ under the emulator's headers. Files
-that the build joins into one, to read torch's headers once, are checked as that one.
+that the build joins into one are checked as that one.
 
-The library is read without the build's precompiled headers, so that a missing include shows. For
-tests and tools, clang precompiles them again.
+The library's .cpp files are read without the build's precompiled headers, so that a missing include
+shows; nvcc shows those of the .cu files. For the rest, clang precompiles them again.
 """
 
 import json
@@ -94,7 +94,7 @@ def plan(flags: dict[Path, list[str]], scratch: Path) -> dict[Path, list[str]]:
     for file, build_flags in flags.items():
         own_flags, header = split_precompiled(build_flags)
         planned[file] = clang_flags(own_flags, headers)
-        if header and not file.is_relative_to(LIBRARY):
+        if header and (file.suffix == ".cu" or not file.is_relative_to(LIBRARY)):
             groups[(header, *planned[file])].append(file)
     for index, ((header, *shared_flags), files) in enumerate(groups.items()):
         if len(files) >= LEAST_FILES_TO_PRECOMPILE:

@@ -8,7 +8,8 @@ source "$(dirname "$(readlink -f "$0")")/common.sh"
 
 need_torch
 python=$AMAXIS_TORCH_PYTHON
-libtorch=$("$python" -c 'import torch; print(torch.__path__[0])')
+libtorch=$(dirname "$("$python" -c 'from importlib.util import *; print(find_spec("torch").origin)')")
+export PYTHONPYCACHEPREFIX=$build/pycache # torch is installed without bytecode
 
 options=(-DAMAXIS_TORCH=ON -UAMAXIS_TORCH_CPU_LIBRARY "-DTORCH_INSTALL_PREFIX=$libtorch" "$@")
 if has_test_configuration; then configure "${options[@]}"; else configure_for_tests "${options[@]}"; fi
@@ -22,11 +23,11 @@ ctest --test-dir "$build" --output-on-failure --no-tests=error -R '^(torch|cli-e
 say "the layers against transformers' modules"
 cd "$root/tests"
 rm -rf "$AMAXIS_LAYER_CASES"
-"$python" -B torch/layer_cases.py "$AMAXIS_LAYER_CASES"
+"$python" torch/layer_cases.py "$AMAXIS_LAYER_CASES"
 for program in "$AMAXIS_BIN"/amaxis-tests{,-emulated}; do
   [[ ! -x $program ]] || "$program" --gtest_brief=1 --gtest_filter='Transformers*'
 done
 
 say "fine-tuning a Llama"
 cd finetune
-"$python" -B -m unittest discover
+"$python" -m unittest discover

@@ -9,6 +9,7 @@ amaxis_add_objects(amaxis_test_objects ${test_sources})
 target_include_directories(amaxis_test_objects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_test_objects PRIVATE -O0)
 amaxis_precompile_headers(amaxis_test_objects <random> <Eigen/Core> <fmt/format.h> <gtest/gtest.h>)
+amaxis_join_by_folder(amaxis_test_objects)
 target_link_libraries(amaxis_test_objects PUBLIC GTest::gtest_main fmt::fmt)
 target_link_libraries(amaxis_test_objects PRIVATE amaxis_reference amaxis_trainer)
 

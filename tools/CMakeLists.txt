@@ -17,7 +17,7 @@ file(GLOB trainer_sources CONFIGURE_DEPENDS train/model/*.cpp
 amaxis_add_objects(amaxis_trainer ${trainer_sources} ${builtin_source})
 target_include_directories(amaxis_trainer PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_trainer PRIVATE -O1)
-amaxis_precompile_headers(amaxis_trainer <random> <fmt/core.h>)
+amaxis_join_by_folder(amaxis_trainer)
 target_link_libraries(amaxis_trainer PRIVATE fmt::fmt)
 
 # What the command shares with examples/finetune, beside the model.
@@ -26,6 +26,7 @@ file(GLOB support_sources device_flags.cpp printable.cpp logs/output_file.cpp
 amaxis_add_objects(amaxis_tool_support ${support_sources})
 target_include_directories(amaxis_tool_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(amaxis_tool_support PRIVATE -O1)
+set_target_properties(amaxis_tool_support PROPERTIES UNITY_BUILD ON)
 target_link_libraries(amaxis_tool_support PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 
 file(GLOB_RECURSE tool_sources CONFIGURE_DEPENDS *.cpp)
@@ -38,6 +39,7 @@ target_compile_definitions(amaxis_tool_objects PRIVATE AMAXIS_VERSION="${PROJECT
 target_compile_options(amaxis_tool_objects PRIVATE -O1)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 amaxis_precompile_headers(amaxis_tool_objects <random> <Eigen/Core> <fmt/format.h>)
+amaxis_join_by_folder(amaxis_tool_objects)
 target_link_libraries(amaxis_tool_objects PRIVATE
   CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json amaxis_reference)
 

@@ -121,10 +121,11 @@ set_tests_properties(cute-layouts PROPERTIES SKIP_REGULAR_EXPRESSION "no CuTe" L
 if(AMAXIS_EMULATOR_SANITIZERS)
   file(GLOB planted_bugs CONFIGURE_DEPENDS planted_*_test.cu)
   set(common -DAMAXIS_EMULATOR_SANITIZED -g1)
-  # Watching the scope of every inlined function's locals would double the time to compile.
+  # Watching the scope of every inlined function's locals would double the time to compile. So
+  # would UBSan's checks of pointers, whose faults ASan sees.
   amaxis_add_emulated_variant(asan TESTS ${planted_bugs}
     FLAGS ${common} -fsanitize=address,undefined,bounds-strict -fno-sanitize-recover=all
-      -fno-sanitize-address-use-after-scope)
+      -fno-sanitize-address-use-after-scope -fno-sanitize=null,pointer-overflow,object-size,vptr)
   amaxis_add_emulated_variant(tsan TESTS ${planted_bugs} FLAGS ${common} -fsanitize=thread)
   amaxis_add_command(amaxis-asan amaxis-asan amaxis_asan)
   amaxis_add_command(amaxis-tsan amaxis-tsan amaxis_tsan)

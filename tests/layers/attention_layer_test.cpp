@@ -6,7 +6,7 @@
 #include "layers/linear_fixture.h"
 #include "support/matrices.h"
 
-namespace amaxis::test {
+namespace amaxis::test::attention_layer {
 namespace {
 
 using enum DType;
@@ -266,4 +266,4 @@ TEST_P(DenseAttentionLayer, RefusedCallsLaunchNothingAndChangeNoState) {
 AMAXIS_ON_EVERY_DEVICE(DenseAttentionLayer);
 
 }  // namespace
-}  // namespace amaxis::test
+}  // namespace amaxis::test::attention_layer

@@ -2,7 +2,7 @@
 #include "amaxis/layers/attention.h"
 #include "layers/forked_calls.h"
 
-namespace amaxis::test {
+namespace amaxis::test::cached_layers {
 namespace {
 
 using enum DType;
@@ -140,4 +140,4 @@ TEST_P(CachedAttentionLayer, RefusesWhatDoesNotSuitACache) {
 }
 
 }  // namespace
-}  // namespace amaxis::test
+}  // namespace amaxis::test::cached_layers

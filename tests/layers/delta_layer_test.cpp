@@ -1,7 +1,7 @@
 #include "layers/delta_layer_reference.h"
 #include "layers/linear_fixture.h"
 
-namespace amaxis::test {
+namespace amaxis::test::delta_layer {
 namespace {
 
 using enum DType;
@@ -234,4 +234,4 @@ TEST_P(DeltaLayer, ARefusedCallChangesNoState) {
 AMAXIS_ON_EVERY_DEVICE(DeltaLayer);
 
 }  // namespace
-}  // namespace amaxis::test
+}  // namespace amaxis::test::delta_layer

@@ -7,7 +7,7 @@
 #include "layers/linear_fixture.h"
 #include "support/operator_test.h"
 
-namespace amaxis::test {
+namespace amaxis::test::fused_layers {
 namespace {
 
 using enum DType;
@@ -342,4 +342,4 @@ TEST_P(FusedLayers, ARefusedCallLaunchesNothing) {
 }
 
 }  // namespace
-}  // namespace amaxis::test
+}  // namespace amaxis::test::fused_layers

@@ -6,7 +6,7 @@
 #include "layers/latent_reference.h"
 #include "support/matrices.h"
 
-namespace amaxis::test {
+namespace amaxis::test::latent_layer {
 namespace {
 
 using enum DType;
@@ -233,4 +233,4 @@ TEST_P(LatentAttentionLayer, RebindReadsTheMovedWeightsAndKeepsTheState) {
 }
 
 }  // namespace
-}  // namespace amaxis::test
+}  // namespace amaxis::test::latent_layer

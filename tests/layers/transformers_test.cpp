@@ -9,7 +9,7 @@
 #include "amaxis/layers/latent_attention.h"
 #include "support/device_test.h"
 
-namespace amaxis::test {
+namespace amaxis::test::transformers {
 namespace {
 
 using enum DType;
@@ -217,4 +217,4 @@ TEST_P(Transformers, KdaMatchesKimiLinear) {
 }
 
 }  // namespace
-}  // namespace amaxis::test
+}  // namespace amaxis::test::transformers

@@ -5,12 +5,10 @@
 #include "amaxis/core/graph.h"
 #include "optim_hooks/linear_loop.h"
 #include "support/device_test.h"
+#include "support/scalings.h"
 
 namespace amaxis::test {
 namespace {
-
-constexpr Scaling kScalings[] = {Scaling::none, Scaling::current, Scaling::delayed,
-                                 Scaling::rowwise, Scaling::block};
 
 class ReplayedStep : public DeviceTest {};
 AMAXIS_ON_EVERY_DEVICE(ReplayedStep);

@@ -2,13 +2,11 @@
 
 #include "support/device_test.h"
 #include "support/heap_counter.h"
+#include "support/scalings.h"
 #include "support/small_trainer.h"
 
 namespace amaxis::test {
 namespace {
-
-constexpr Scaling kScalings[] = {Scaling::none, Scaling::current, Scaling::delayed,
-                                 Scaling::rowwise, Scaling::block};
 
 class SteadyState : public DeviceTest {};
 AMAXIS_ON_EVERY_DEVICE(SteadyState);

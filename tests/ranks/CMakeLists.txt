@@ -4,6 +4,7 @@ add_executable(amaxis-rank-tests ${rank_test_sources} ../support/values.cpp)
 amaxis_configure_target(amaxis-rank-tests)
 target_include_directories(amaxis-rank-tests PRIVATE .. ${PROJECT_SOURCE_DIR}/tools)
 target_compile_options(amaxis-rank-tests PRIVATE -O0)
+amaxis_join_by_folder(amaxis-rank-tests)
 target_link_libraries(amaxis-rank-tests PRIVATE GTest::gtest MPI::MPI_CXX fmt::fmt
   $<IF:$<TARGET_EXISTS:amaxis_emulated>,amaxis_emulated,amaxis>)
 if(AMAXIS_WITH_NCCL)
