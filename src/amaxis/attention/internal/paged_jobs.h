@@ -94,8 +94,12 @@ struct AppendJob {
     } else {
       const Matrix own = row.row({0, item, head});
       const Matrix cached = slot(slots[item].page, slots[item].token);
-      const bool takes = step == Step::take_rows;
-      move(takes ? cached : own, {takes ? own : cached}, takes);
+      // Choosing between references with ?: would put both on a GPU thread's stack.
+      if (step == Step::take_rows) {
+        move(cached, {own}, true);
+      } else {
+        move(own, {cached}, false);
+      }
     }
   }
 };
