@@ -101,8 +101,10 @@ if(AMAXIS_EXAMPLES)
   target_link_libraries(amaxis-cuda-example-emulated PRIVATE amaxis_emulated_example amaxis_emulated)
 endif()
 amaxis_add_emulated_test(emulated 90 forward)
-amaxis_add_emulated_test(emulated 89 shuffled)
-amaxis_add_emulated_test(emulated 80 reverse)
+# Long tests of limits and counts. EmulatedSteadyState still counts for each card.
+set(run_once SteadyState.* EmulatedDeltaRule.ManySequences* EmulatedGraph.OutOfMemory*)
+amaxis_add_emulated_test(emulated 89 shuffled ${run_once})
+amaxis_add_emulated_test(emulated 80 reverse ${run_once})
 
 # Skipped without CuTe's headers, which only cute/layouts.cpp includes.
 set(AMAXIS_CUTE_INCLUDE_DIR "" CACHE PATH "The folder that holds cute/, to check layouts against")
@@ -129,9 +131,13 @@ if(AMAXIS_EMULATOR_SANITIZERS)
   amaxis_add_emulated_variant(tsan TESTS ${planted_bugs} FLAGS ${common} -fsanitize=thread)
   amaxis_add_command(amaxis-asan amaxis-asan amaxis_asan)
   amaxis_add_command(amaxis-tsan amaxis-tsan amaxis_tsan)
-  amaxis_add_emulated_test(asan 90 reverse)
-  # TSan is the slowest by far. These tests only give larger shapes to kernels that others run.
-  amaxis_add_emulated_test(tsan 90 shuffled *PagedAttention.WideHeads* Hopper/PagedAttention.Mixed*
-    DeltaLayer.OutputAndEveryGradient* DeltaLayer.PackedSequences*)
+  amaxis_add_emulated_test(asan 90 reverse ${run_once})
+  # TSan is the slowest by far. These tests give other sizes and values to kernels that it runs.
+  amaxis_add_emulated_test(tsan 90 shuffled ${run_once}
+    *DenseFailures.Overflow* *.UsualSizes* *PagedAttention.WideHeads* Hopper/PagedAttention.Mixed*
+    DeltaFailures.OneKey* DeltaFailures.Correlated* DeltaFailures.Decay* DeltaFailures.Gates*
+    DeltaRule.HeadSizes* DeltaRule.PrefixStates* DeltaRule.ANan* DeltaRule.GradientsAccumulate*
+    DeltaLayer.OutputAndEveryGradient* DeltaLayer.PackedSequences* DeltaLayer.Fp8*
+    FusedLayers.EqualThemAtRaggedSizes*)
   set_tests_properties(tsan-90-shuffled PROPERTIES COST 1000)  # the longest starts first
 endif()
