@@ -40,6 +40,8 @@ target_compile_options(amaxis_tool_objects PRIVATE -O1)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 amaxis_precompile_headers(amaxis_tool_objects <random> <Eigen/Core> <fmt/format.h>)
 amaxis_join_by_folder(amaxis_tool_objects)
+file(GLOB check_sources check/*.cpp)  # each operator has a run and a generate
+set_source_files_properties(${check_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(amaxis_tool_objects PRIVATE
   CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json amaxis_reference)
 

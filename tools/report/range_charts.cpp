@@ -7,7 +7,7 @@
 namespace amaxis::tools {
 namespace {
 
-constexpr double kHeight = 190;
+constexpr double kChartHeight = 190;
 constexpr std::size_t kShownLayers = 3;
 // Many layers get coarser curves, so that the page stays light.
 constexpr std::size_t kPartsInRole = 6000, kLeastParts = 20, kMostParts = 160;
@@ -62,7 +62,7 @@ std::string role_chart(const Log& log, const LoggedLayer& layer, Role role) {
   const std::string title =
       fmt::format("{}{}", to_string(role), readings.empty() ? " (unused)" : "");
   const std::size_t parts = std::clamp(kPartsInRole / log.layers.size(), kLeastParts, kMostParts);
-  Chart chart(kPageWidth / std::size(kRoles), kHeight, title, Axis::steps(steps, 6),
+  Chart chart(kPageWidth / std::size(kRoles), kChartHeight, title, Axis::steps(steps, 6),
               Axis::logarithmic(values, 5));
   chart.add_curve(extremes(limits, parts), kLimitColour, "broad");
   chart.add_curve(extremes(amaxes, parts), kAmaxColour);
