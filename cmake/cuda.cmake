@@ -20,6 +20,7 @@ function(amaxis_add_cuda_objects target)
   # Exact division and subnormals are nvcc's defaults; FP8 codes depend on them.
   set(flags --prec-div=true --ftz=false --expt-relaxed-constexpr -Xptxas=--warn-on-spills
     -Xcompiler=-Wall,-Wextra,-ffp-contract=off)
+  list(APPEND flags -Xfatbin=-compress-all)  # or the kernels of four targets take 30 MB
   if(AMAXIS_WERROR)
     list(APPEND flags --Werror=all-warnings -Xcompiler=-Werror)
   endif()
