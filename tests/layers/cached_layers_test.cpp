@@ -1,6 +1,7 @@
 // The Attention layer over a cache, against its own dense form.
 #include "amaxis/layers/attention.h"
 #include "layers/forked_calls.h"
+#include "layers/linear_fixture.h"
 
 namespace amaxis::test::cached_layers {
 namespace {
@@ -8,7 +9,6 @@ namespace {
 using enum DType;
 
 constexpr std::int64_t kWidth = 24;
-constexpr LayerRecipe kPlain{.scaling = Scaling::none};
 
 // Both forms round alike, but for the order of their sums.
 double layer_tolerance(DType dtype) {
@@ -53,7 +53,7 @@ AMAXIS_ON_EVERY_DEVICE(CachedAttentionLayer);
 TEST_P(CachedAttentionLayer, OneCallEqualsTheDenseForm) {
   for (const bool causal : {true, false}) {
     const Parameters parameters(ctx(), 1);
-    Attention layer(ctx(), kPlain, "attention", parameters.weights(),
+    Attention layer(ctx(), kNone, "attention", parameters.weights(),
                     {.heads = 4, .kv_heads = 2, .causal = causal});
     const Tensor x = random(f32, {2, 7, kWidth}, 10);
     const Tensor dy = random(f32, x.shape(), 11);
@@ -80,7 +80,7 @@ TEST_P(CachedAttentionLayer, OneCallEqualsTheDenseForm) {
 TEST_P(CachedAttentionLayer, AForkedPrefixEqualsFourDenseCopies) {
   for (const auto& [dtype, truncated] : {std::pair{f32, true}, {f32, false}, {f16, false}}) {
     const Parameters parameters(ctx(), 1);
-    Attention layer(ctx(), kPlain, "attention", parameters.weights(), {.heads = 4, .kv_heads = 2});
+    Attention layer(ctx(), kNone, "attention", parameters.weights(), {.heads = 4, .kv_heads = 2});
     ForkedCalls calls(ctx(), truncated);
     const Tensor x = random(dtype, {ForkedCalls::kTokens, kWidth}, 10);
     const Tensor dy = random(dtype, x.shape(), 11);
@@ -108,8 +108,8 @@ TEST_P(CachedAttentionLayer, AForkedPrefixEqualsFourDenseCopies) {
 
 TEST_P(CachedAttentionLayer, RefusesWhatDoesNotSuitACache) {
   const Parameters parameters(ctx(), 1);
-  Attention layer(ctx(), kPlain, "attention", parameters.weights(), {.heads = 4, .kv_heads = 2});
-  Attention windowed(ctx(), kPlain, "windowed", parameters.weights(),
+  Attention layer(ctx(), kNone, "attention", parameters.weights(), {.heads = 4, .kv_heads = 2});
+  Attention windowed(ctx(), kNone, "windowed", parameters.weights(),
                      {.heads = 4, .kv_heads = 2, .window = 2});
   PagedCache cache(2, 4);
   const KeyValue storage = layer.add_storage(ctx(), cache, f32);

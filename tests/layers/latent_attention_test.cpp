@@ -4,6 +4,7 @@
 
 #include "layers/forked_calls.h"
 #include "layers/latent_reference.h"
+#include "layers/linear_fixture.h"
 #include "support/matrices.h"
 
 namespace amaxis::test::latent_layer {
@@ -13,7 +14,6 @@ using enum DType;
 using enum LatentReference::Weight;
 using Sizes = LatentReference;
 
-constexpr LayerRecipe kPlain{.scaling = Scaling::none};
 constexpr LayerRecipe kDelayed{.scaling = Scaling::delayed};
 
 // The weights, or with `fill` their gradients.
@@ -125,9 +125,9 @@ double layer_tolerance(DType dtype) {
 }
 
 TEST_P(LatentAttentionLayer, AForkedPrefixMatchesTheExpandedReference) {
-  expect_forked_calls(kPlain, true, f32, layer_tolerance(f32));
-  expect_forked_calls(kPlain, false, f32, layer_tolerance(f32));
-  expect_forked_calls(kPlain, true, f16, layer_tolerance(f16));
+  expect_forked_calls(kNone, true, f32, layer_tolerance(f32));
+  expect_forked_calls(kNone, false, f32, layer_tolerance(f32));
+  expect_forked_calls(kNone, true, f16, layer_tolerance(f16));
 }
 
 // A cast to E5M2 errs by about 5%, and one to E4M3 by half that. A path has 3 and 9 of them.
@@ -136,7 +136,7 @@ TEST_P(LatentAttentionLayer, StaysCloseUnderFp8) {
 }
 
 TEST_P(LatentAttentionLayer, OverwritesGradientsOfAnotherTypeAndWorksInPlace) {
-  Rig rig(ctx(), kPlain, bf16);
+  Rig rig(ctx(), kNone, bf16);
   const LatentReference expected = solve(rig.parameters, {0, 5, 7}, rig.x, rig.dy);
   const Parameters gradients(ctx(), true, f16, NAN);
   const LatentAttention::Saved saved =
@@ -199,7 +199,7 @@ TEST_P(LatentAttentionLayer, RefusesWeightsThatDoNotGoTogether) {
   const auto make = [&](TensorView Weights::* field, const TensorView& view, int heads = 3) {
     Weights weights = parameters.weights();
     weights.*field = view;
-    return LatentAttention(ctx(), kPlain, "mla", weights, {.heads = heads});
+    return LatentAttention(ctx(), kNone, "mla", weights, {.heads = heads});
   };
   const auto& all = parameters.all;
   EXPECT_REFUSED(make(&Weights::q, all[kQ], 0), "heads");

@@ -7,6 +7,7 @@
 #include "amaxis/layers/attention.h"
 #include "amaxis/layers/gated_delta.h"
 #include "amaxis/layers/latent_attention.h"
+#include "layers/linear_fixture.h"
 #include "support/device_test.h"
 
 namespace amaxis::test::transformers {
@@ -16,7 +17,6 @@ using enum DType;
 using Variant = GatedDelta::Variant;
 
 constexpr const char* kFolderVariable = "AMAXIS_LAYER_CASES";
-constexpr LayerRecipe kPlain{.scaling = Scaling::none};
 
 // A layer's weights or their gradients, and their names, in the order of its `Weights`.
 using WeightSet = std::array<Tensor, 9>;
@@ -77,7 +77,7 @@ void train_through_cache(Context& ctx, AnyLayer& layer, const Case& c,
 void train_attention(Context& ctx, const Case& c, bool paged) {
   const WeightSet& w = c.weights;
   const WeightSet& dw = c.gradients;
-  Attention layer(ctx, kPlain, "attention", {w[0], w[1], w[2], w[3], w[4], w[5]},
+  Attention layer(ctx, kNone, "attention", {w[0], w[1], w[2], w[3], w[4], w[5]},
                   {.heads = c.option<int>("heads").value_or(0),
                    .kv_heads = c.option<int>("kv_heads").value_or(0),
                    .scale = c.option<float>("scale"),
@@ -94,7 +94,7 @@ void train_attention(Context& ctx, const Case& c, bool paged) {
 void train_latent_attention(Context& ctx, const Case& c) {
   const WeightSet& w = c.weights;
   const WeightSet& dw = c.gradients;
-  LatentAttention layer(ctx, kPlain, "mla", {w[0], w[1], w[2], w[3], w[4], w[5], w[6]},
+  LatentAttention layer(ctx, kNone, "mla", {w[0], w[1], w[2], w[3], w[4], w[5], w[6]},
                         {.heads = c.option<int>("heads").value_or(0),
                          .scale = c.option<float>("scale"),
                          .rope = rope_of(ctx, c)});
@@ -104,7 +104,7 @@ void train_latent_attention(Context& ctx, const Case& c) {
 void train_gated_delta(Context& ctx, const Case& c, Variant variant) {
   const WeightSet& w = c.weights;
   const WeightSet& dw = c.gradients;
-  GatedDelta layer(ctx, kPlain, "delta", {w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8]},
+  GatedDelta layer(ctx, kNone, "delta", {w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8]},
                    {.variant = variant,
                     .key_heads = c.option<int>("key_heads").value_or(0),
                     .norm_epsilon = c.option<float>("norm_epsilon").value_or(0)});
