@@ -13,3 +13,7 @@ target_include_directories(amaxis_torch PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT
 target_link_libraries(amaxis_torch PUBLIC
   $<BUILD_INTERFACE:amaxis> $<INSTALL_INTERFACE:amaxis_shared> amaxis::libtorch)
 add_library(amaxis::torch ALIAS amaxis_torch)
+
+if(AMAXIS_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -21,13 +21,18 @@ block()
 
   # PyPI's torch brings its own cuBLASLt and NCCL, and may not start with the toolkit's. Loaded
   # first, they serve amaxis too.
-  file(GLOB own_cuda ${root}/../nvidia/*/lib/libcublasLt.so.* ${root}/../nvidia/*/lib/libnccl.so.*)
+  if(NOT SKBUILD)
+    file(GLOB own_cuda ${root}/../nvidia/*/lib/libcublasLt.so.* ${root}/../nvidia/*/lib/libnccl.so.*)
+  endif()
   set(loaded ${own_cuda} ${libraries}/libtorch.so ${libraries}/libtorch_cpu.so ${libraries}/libc10.so)
   foreach(library IN LISTS loaded)
     cmake_path(NORMAL_PATH library)
     cmake_path(GET library PARENT_PATH folder)
     # No symbol is taken from libtorch.so, but loading it registers the CUDA back end.
-    target_link_options(amaxis::libtorch INTERFACE LINKER:-rpath,${folder}
+    target_link_options(amaxis::libtorch INTERFACE
       LINKER:--push-state,--no-as-needed,${library},--pop-state)
+    if(NOT SKBUILD)  # a wheel takes the torch that Python has loaded, wherever that is
+      target_link_options(amaxis::libtorch INTERFACE LINKER:-rpath,${folder})
+    endif()
   endforeach()
 endblock()

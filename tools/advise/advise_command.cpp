@@ -79,7 +79,7 @@ std::string heading(const Log& log) {
 std::int64_t count_bad_steps(const Log& log) {
   const bool changed = log.recipe_since > log.health_steps.front();
   return std::ranges::count_if(log.steps, [&](const LoggedStep& step) {
-    return (step.skipped || std::isnan(step.loss)) && (!changed || step.step >= log.recipe_since);
+    return step.is_not_finite() && (!changed || step.step >= log.recipe_since);
   });
 }
 

@@ -78,6 +78,10 @@ std::pair<double, double> closing_losses(const Log& log, const Log& baseline) {
   for (const LoggedStep& step : log.steps) {
     const auto twin = std::ranges::lower_bound(baseline.steps, step.step, {}, &LoggedStep::step);
     if (step.step < since || twin == baseline.steps.end() || twin->step != step.step) continue;
+    if (!step.has_loss || !twin->has_loss) {
+      throw Error(fmt::format("--baseline: {} has no loss at step {}",
+                              step.has_loss ? baseline.name : log.name, step.step));
+    }
     own.push_back(ordered(step));
     other.push_back(ordered(*twin));
   }

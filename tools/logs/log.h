@@ -14,12 +14,15 @@
 namespace amaxis::tools {
 
 struct LoggedStep {
+  bool is_not_finite() const { return skipped || (has_loss && std::isnan(loss)); }
+
   std::int64_t step;
   double loss;
   double tokens_per_second;
   bool skipped;
   double gradient_norm = NAN;
   double validation_loss = NAN;
+  bool has_loss = true;
 };
 
 /// The health of one layer's role at one step.

@@ -155,7 +155,9 @@ std::vector<Entry> read_entries(const Json& line, const char* key, std::int64_t 
 }
 
 LoggedStep read_step(const Json& line) {
-  LoggedStep step{count(line, "step"), number(line, "loss", -kMaxNumber), NAN, false};
+  LoggedStep step{count(line, "step"), NAN, NAN, false};
+  step.has_loss = line.contains("loss") || !line.contains("gradient_norm");
+  if (step.has_loss) step.loss = number(line, "loss", -kMaxNumber);
   if (line.contains("tokens_per_second")) {
     step.tokens_per_second = number(line, "tokens_per_second", 0);
   }

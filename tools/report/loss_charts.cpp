@@ -80,7 +80,7 @@ bool mark_bad_steps(Chart& chart, std::span<const Log> logs) {
   for (std::size_t run = 0; run < logs.size(); ++run) {
     std::vector<double> steps;
     for (const LoggedStep& step : logs[run].steps) {
-      if (step.skipped || std::isnan(step.loss)) steps.push_back(static_cast<double>(step.step));
+      if (step.is_not_finite()) steps.push_back(static_cast<double>(step.step));
     }
     chart.add_marks(steps, run_colour(run), logs[run].name + ": skipped or not finite");
     any = any || !steps.empty();

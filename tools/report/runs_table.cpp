@@ -10,6 +10,11 @@ namespace {
 
 constexpr std::string_view kUnknown = "&ndash;";
 
+std::optional<double> last_loss(const Log& log) {
+  const LoggedStep& last = log.steps.back();
+  return last.has_loss ? std::optional(last.loss) : std::nullopt;
+}
+
 std::string loss_text(std::optional<double> loss) {
   if (!loss) return std::string(kUnknown);
   return std::isnan(*loss) ? "not finite" : fmt::format("{:#.5g}", *loss);
@@ -50,7 +55,7 @@ std::string row(const Log& log, std::string_view colour) {
   return fmt::format("<tr><td>{}{}<td>{}<td>{}<td>{}<td>{}<td>{}<td>{}</tr>\n", swatch(colour),
                      name_markup(log.name), scalings_text(log), steps,
                      std::ranges::count_if(log.steps, &LoggedStep::skipped),
-                     loss_text(log.steps.back().loss), loss_text(log.validation_loss),
+                     loss_text(last_loss(log)), loss_text(log.validation_loss),
                      median_speed_text(log));
 }
 

@@ -41,9 +41,7 @@ void AttentionImpl::register_weights() {
 
 void AttentionImpl::bind(Context& ctx, std::span<const TensorView> views,
                          std::shared_ptr<Layer>& bound) const {
-  const auto all = weights_by_table<amaxis::Attention>(views);
-  if (bound) return static_cast<amaxis::Attention&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::Attention>(ctx, recipe_, layer_name_, all, options_);
+  bind_by_table<amaxis::Attention>(ctx, recipe_, layer_name_, views, bound, options_);
 }
 
 at::Tensor AttentionImpl::forward(const at::Tensor& x) {
@@ -96,9 +94,7 @@ void LatentAttentionImpl::register_weights() {
 
 void LatentAttentionImpl::bind(Context& ctx, std::span<const TensorView> views,
                                std::shared_ptr<Layer>& bound) const {
-  const auto all = weights_by_table<amaxis::LatentAttention>(views);
-  if (bound) return static_cast<amaxis::LatentAttention&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::LatentAttention>(ctx, recipe_, layer_name_, all, options_);
+  bind_by_table<amaxis::LatentAttention>(ctx, recipe_, layer_name_, views, bound, options_);
 }
 
 at::Tensor LatentAttentionImpl::forward(const at::Tensor& x) {

@@ -6,8 +6,10 @@
 
 #include "amaxis/core/error.h"
 #include "amaxis/optim_hooks/saved_state.h"
+#include "amaxis/torch/internal/joined_weights.h"
 #include "amaxis/torch/internal/layer_parts.h"
 #include "amaxis/torch/internal/layer_use.h"
+#include "amaxis/torch/internal/loan.h"
 #include "amaxis/torch/internal/stream_order.h"
 
 namespace amaxis::nn {
@@ -29,38 +31,71 @@ LayerOwner::LayerOwner(Recipe recipe, std::string name)
       layer_name_(std::move(name)),
       use_(std::make_shared<LayerUse>()) {}
 
+std::vector<at::Tensor> LayerOwner::memory() const {
+  if (use_->loan != nullptr) return use_->loan->memory();
+  return use_->last_lent ? *use_->last_lent : weights();
+}
+
+at::Device LayerOwner::weights_device() const {
+  const std::scoped_lock lock(use_->mutex);
+  const std::vector<at::Tensor> tensors = memory();
+  return tensors.empty() ? device_ : tensors.front().device();
+}
+
 std::shared_ptr<Layer> LayerOwner::layer(bool after_step) {
   const std::scoped_lock lock(use_->mutex);
-  const std::vector<at::Tensor> tensors = weights();
-  std::vector<Bound> now(tensors.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& tensor = tensors[i];
-    if (!tensor.defined()) continue;
-    const TensorView view = view_of(tensor);
-    now[i] = {tensor.storage(), view, tensor.is_inference() ? kNoVersion : tensor._version()};
-  }
-  Context& ctx = current_context(tensors.front().device());
-  take_over(use_->last_stream, tensors.front().device());
-  follow(ctx, now, after_step);
-  bound_ = std::move(now);
-  device_ = tensors.front().device();
+  const std::vector<at::Tensor> tensors = memory();
+  const at::Device device = tensors.empty() ? device_ : tensors.front().device();
+  Context& ctx = current_context(device);
+  take_over(use_->last_stream, device);
+  if (!tensors.empty()) follow(ctx, tensors, after_step);
+  if (after_step) use_->edits_since_step = 0;
   if (loaded_) apply(ctx, std::exchange(loaded_, std::nullopt));
   return layer_;
 }
 
-void LayerOwner::follow(Context& ctx, const std::vector<Bound>& now, bool after_step) {
+std::vector<LayerOwner::Bound> LayerOwner::bound_to(const std::vector<at::Tensor>& tensors) {
+  std::vector<Bound> bound(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (!tensor.defined()) continue;
+    const TensorView view = view_of(tensor);
+    bound[i] = {tensor.storage(), view, tensor.is_inference() ? kNoVersion : tensor._version()};
+  }
+  return bound;
+}
+
+bool LayerOwner::has_moved(const std::vector<Bound>& now) const {
+  return !std::ranges::equal(now, bound_, same_memory, &Bound::view, &Bound::view);
+}
+
+void LayerOwner::rebind(Context& ctx, const std::vector<at::Tensor>& tensors) {
+  JoinedWeights joined = join_weights(tensors, use_->lower_halves);
+  bind(ctx, joined.views, layer_);
+  views_ = std::move(joined.views);
+  joined_ = std::move(joined.copies);
+  device_ = tensors.front().device();
+}
+
+void LayerOwner::release() {
+  if (layer_) layer_->release_weights();
+  use_->last_lent.emplace();
+  bound_.clear();
+  joined_.clear();
+}
+
+void LayerOwner::follow(Context& ctx, const std::vector<at::Tensor>& tensors, bool after_step) {
+  std::vector<Bound> now = bound_to(tensors);
   const bool hooked = !use_->hooks.expired();
   const bool edited =
-      layer_ && !std::ranges::equal(now, bound_, {}, &Bound::version, &Bound::version);
+      !bound_.empty() && !std::ranges::equal(now, bound_, {}, &Bound::version, &Bound::version);
   // Some optimizers, such as SGD, update weights and leave their versions. Rebinding recasts.
   const bool may_have_changed = (use_->has_trained && !hooked) || now.front().version == kNoVersion;
-  if (may_have_changed ||
-      !std::ranges::equal(now, bound_, same_memory, &Bound::view, &Bound::view)) {
-    std::vector<TensorView> views(now.size());
-    std::ranges::transform(now, views.begin(), &Bound::view);
-    bind(ctx, views, layer_);
-  }
+  const bool copies_are_stale = !joined_.empty() && (edited || after_step);
+  if (may_have_changed || copies_are_stale || has_moved(now)) rebind(ctx, tensors);
+  bound_ = std::move(now);
   if (!edited) return;
+  if (use_->has_trained) ++use_->edits_since_step;
   for_each_part(*layer_, [&](auto& part) {
     // An edit between steps, such as a new initialisation, may not fit the old scale.
     hooked && !after_step ? part.weights_replaced(ctx) : part.weights_changed();
@@ -100,10 +135,8 @@ std::optional<TensorFile> LayerOwner::scaling_state() const {
 
 // Only a new layer knows all that its state starts from, such as a router's bias and loads.
 TensorFile LayerOwner::initial_state(Context& ctx) const {
-  std::vector<TensorView> views(bound_.size());
-  std::ranges::transform(bound_, views.begin(), &Bound::view);
   std::shared_ptr<Layer> unused;
-  bind(ctx, views, unused);
+  bind(ctx, views_, unused);
   TensorFile file;
   save_scaling_state(ctx, *unused, file);
   return file;

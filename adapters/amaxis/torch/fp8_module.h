@@ -16,6 +16,8 @@
 namespace amaxis::nn {
 
 struct LayerUse;
+class Loan;
+class OwnerState;
 
 /// The amaxis layer behind a module. It follows the module's parameters when they move or change.
 class LayerOwner {
@@ -32,6 +34,9 @@ class LayerOwner {
 
   /// The parameters, in a fixed order. Those left out are undefined, but never the first.
   virtual std::vector<at::Tensor> weights() const = 0;
+
+  /// That of the parameters.
+  at::Device weights_device() const;
 
  protected:
   LayerOwner(Recipe recipe, std::string name);
@@ -54,6 +59,8 @@ class LayerOwner {
 
  private:
   friend struct LayerUse;
+  friend class Loan;
+  friend class OwnerState;
 
   // A weight as the layer last saw it.
   struct Bound {
@@ -64,12 +71,20 @@ class LayerOwner {
 
   std::optional<TensorFile> scaling_state() const;
   TensorFile initial_state(Context& ctx) const;
-  void follow(Context& ctx, const std::vector<Bound>& now, bool after_step);
+  // The tensors that the layer reads. None, if they were only lent and have been taken back.
+  std::vector<at::Tensor> memory() const;
+  static std::vector<Bound> bound_to(const std::vector<at::Tensor>& tensors);
+  bool has_moved(const std::vector<Bound>& now) const;
+  void rebind(Context& ctx, const std::vector<at::Tensor>& tensors);
+  void follow(Context& ctx, const std::vector<at::Tensor>& tensors, bool after_step);
+  void release();
   void apply(Context& ctx, const std::optional<TensorFile>& state);
 
   std::shared_ptr<LayerUse> use_;
   std::shared_ptr<Layer> layer_;
   std::vector<Bound> bound_;
+  std::vector<TensorView> views_;   // what the layer has
+  std::vector<at::Tensor> joined_;  // copies behind some of those
   at::Device device_ = at::kCPU;
   std::optional<TensorFile> loaded_;  // until there is a layer to take it
 };

@@ -50,9 +50,7 @@ void GatedDeltaImpl::register_weights() {
 
 void GatedDeltaImpl::bind(Context& ctx, std::span<const TensorView> views,
                           std::shared_ptr<Layer>& bound) const {
-  const auto all = weights_by_table<amaxis::GatedDelta>(views);
-  if (bound) return static_cast<amaxis::GatedDelta&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::GatedDelta>(ctx, recipe_, layer_name_, all, options_);
+  bind_by_table<amaxis::GatedDelta>(ctx, recipe_, layer_name_, views, bound, options_);
 }
 
 at::Tensor GatedDeltaImpl::forward(const at::Tensor& x) {

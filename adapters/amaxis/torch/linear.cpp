@@ -9,18 +9,23 @@ LinearImpl::LinearImpl(Recipe recipe, std::string name, const torch::nn::LinearO
     : LinearImpl(std::move(recipe), std::move(name), torch::nn::Linear(options)) {}
 
 LinearImpl::LinearImpl(Recipe recipe, std::string name, const torch::nn::Linear& original)
-    : Fp8Module(std::move(recipe), std::move(name)), options_(original->options) {
-  adopt(*original);
+    : LinearImpl(std::move(recipe), std::move(name), original->weight, original->bias) {}
+
+LinearImpl::LinearImpl(Recipe recipe, std::string name, const at::Tensor& matrix,
+                       const at::Tensor& offsets)
+    : Fp8Module(std::move(recipe), std::move(name)),
+      options_(torch::nn::LinearOptions(matrix.size(1), matrix.size(0)).bias(offsets.defined())) {
+  adopt(matrix, offsets);
 }
 
 void LinearImpl::register_weights() {
-  adopt(torch::nn::LinearImpl(options_));
+  const torch::nn::LinearImpl fresh(options_);
+  adopt(fresh.weight, fresh.bias);
 }
 
-void LinearImpl::adopt(const torch::nn::LinearImpl& original) {
-  weight = register_parameter("weight", original.weight, original.weight.requires_grad());
-  bias = register_parameter("bias", original.bias,
-                            original.bias.defined() && original.bias.requires_grad());
+void LinearImpl::adopt(const at::Tensor& matrix, const at::Tensor& offsets) {
+  weight = register_parameter("weight", matrix, matrix.requires_grad());
+  bias = register_parameter("bias", offsets, offsets.defined() && offsets.requires_grad());
 }
 
 void LinearImpl::bind(Context& ctx, std::span<const TensorView> views,
@@ -30,7 +35,7 @@ void LinearImpl::bind(Context& ctx, std::span<const TensorView> views,
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
-  return run_layer({*this, is_training(), weight.size(0)}, x, forward_of<amaxis::Linear>());
+  return run_layer({*this, is_training(), options_.out_features()}, x, forward_of<amaxis::Linear>());
 }
 
 }  // namespace amaxis::nn

@@ -12,6 +12,8 @@ class LinearImpl final : public Fp8Module<LinearImpl> {
   LinearImpl(Recipe recipe, std::string name, const torch::nn::LinearOptions& options);
   /// Shares the parameters of `original`.
   LinearImpl(Recipe recipe, std::string name, const torch::nn::Linear& original);
+  /// Shares `matrix` [out, in] and `offsets` [out], which may be undefined.
+  LinearImpl(Recipe recipe, std::string name, const at::Tensor& matrix, const at::Tensor& offsets);
 
   /// From [..., in] to [..., out], in x's type.
   at::Tensor forward(const at::Tensor& x);
@@ -23,7 +25,7 @@ class LinearImpl final : public Fp8Module<LinearImpl> {
 
  private:
   void register_weights() override;
-  void adopt(const torch::nn::LinearImpl& original);
+  void adopt(const at::Tensor& matrix, const at::Tensor& offsets);
   void bind(Context& ctx, std::span<const TensorView> views,
             std::shared_ptr<Layer>& bound) const override;
 

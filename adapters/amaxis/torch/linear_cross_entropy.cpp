@@ -6,26 +6,6 @@
 #include "amaxis/torch/internal/layer_use.h"
 
 namespace amaxis::nn {
-namespace {
-
-// Uninitialised, and undefined for an input that needs none.
-Tensors gradients_for(const Tensors& inputs) {
-  Tensors gradients;
-  for (const at::Tensor& input : inputs) {
-    const bool wanted = needs_gradients({input});
-    gradients.push_back(wanted ? at::empty(input.sizes(), input.options()) : at::Tensor());
-  }
-  return gradients;
-}
-
-void scale_saved_gradients(const BackwardCall& call) {
-  for (std::size_t i = 0; i < call.gradients.size(); ++i) {
-    at::Tensor& gradient = call.gradients[i];
-    if (gradient.defined()) at::mul_out(gradient, call.saved[i], call.upstream[0]);
-  }
-}
-
-}  // namespace
 
 LinearCrossEntropyImpl::LinearCrossEntropyImpl(Recipe recipe, std::string name,
                                                const HeadShape& shape,
@@ -43,9 +23,7 @@ void LinearCrossEntropyImpl::register_weights() {
 
 void LinearCrossEntropyImpl::bind(Context& ctx, std::span<const TensorView> views,
                                   std::shared_ptr<Layer>& bound) const {
-  const auto all = weights_by_table<amaxis::LinearCrossEntropy>(views);
-  if (bound) return static_cast<amaxis::LinearCrossEntropy&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::LinearCrossEntropy>(ctx, recipe_, layer_name_, all, options_);
+  bind_by_table<amaxis::LinearCrossEntropy>(ctx, recipe_, layer_name_, views, bound, options_);
 }
 
 at::Tensor LinearCrossEntropyImpl::forward(const at::Tensor& x, const at::Tensor& targets,
@@ -53,11 +31,11 @@ at::Tensor LinearCrossEntropyImpl::forward(const at::Tensor& x, const at::Tensor
   const std::shared_ptr<LayerUse> use = LayerUse::of(*this);
   const std::scoped_lock lock(use->mutex);
   const auto head = std::static_pointer_cast<amaxis::LinearCrossEntropy>(layer());
-  const Tensors inputs = {autocast(with_even_rows(x)), weight, bias, norm};
+  const Tensors inputs = inputs_of(*this, x);
   const at::Tensor dense_targets = targets.defined() ? targets.contiguous() : targets;
-  const Tensors gradients = gradients_for(inputs);
+  const Tensors gradients = early_gradients(inputs);
   // As in `run_layer`, a frozen module's scales still follow its inputs.
-  const bool trains = needs_gradients(inputs) || (is_training() && at::GradMode::is_enabled());
+  const bool trains = needs_gradients(inputs) || (is_training() && in_grad_mode());
 
   return differentiable(inputs, [&](Context& ctx) -> ForwardResult {
     const at::Tensor loss = at::empty({}, x.options().dtype(at::kFloat));

@@ -57,9 +57,7 @@ void MoeImpl::register_weights() {
 
 void MoeImpl::bind(Context& ctx, std::span<const TensorView> views,
                    std::shared_ptr<Layer>& bound) const {
-  const auto all = weights_by_table<amaxis::Moe>(views);
-  if (bound) return static_cast<amaxis::Moe&>(*bound).rebind(ctx, all);
-  bound = std::make_shared<amaxis::Moe>(ctx, recipe_, layer_name_, all, options_);
+  bind_by_table<amaxis::Moe>(ctx, recipe_, layer_name_, views, bound, options_);
 }
 
 at::Tensor MoeImpl::forward(const at::Tensor& x) {
@@ -84,7 +82,7 @@ at::Tensor MoeImpl::forward(const at::Tensor& x) {
 at::Tensor MoeImpl::balance_loss() const {
   const std::scoped_lock lock(LayerUse::of(*this)->mutex);
   if (balance_loss_.defined()) return balance_loss_;
-  return at::zeros({}, router.options().dtype(at::kFloat));
+  return at::zeros({}, at::TensorOptions(weights_device()).dtype(at::kFloat));
 }
 
 void MoeImpl::set_loss_scale(float scale) {
@@ -99,7 +97,7 @@ void MoeImpl::set_loss_scale(float scale) {
 
 at::Tensor MoeImpl::choice_bias() {
   const std::scoped_lock lock(LayerUse::of(*this)->mutex);
-  return copy_of_floats(static_cast<amaxis::Moe&>(*layer()).choice_bias(), router.device());
+  return copy_of_floats(static_cast<amaxis::Moe&>(*layer()).choice_bias(), weights_device());
 }
 
 void MoeImpl::set_choice_bias(const at::Tensor& bias) {
@@ -110,12 +108,12 @@ void MoeImpl::set_choice_bias(const at::Tensor& bias) {
   if (!bias.defined()) refuse("an undefined tensor");
   if (!bias.is_floating_point() || bias.dim() != 1 || bias.size(0) != shape_.experts)
     refuse(c10::str(bias.scalar_type(), " ", bias.sizes()));
-  const at::Tensor values = bias.detach().to(router.device(), at::kFloat).contiguous();
+  const at::Tensor values = bias.detach().to(weights_device(), at::kFloat).contiguous();
   if (!values.isfinite().all().item<bool>()) refuse("a NaN or an infinity");
 
   const std::scoped_lock lock(LayerUse::of(*this)->mutex);
   const TensorView own = static_cast<amaxis::Moe&>(*layer()).choice_bias();
-  amaxis::copy(current_context(router.device()), view_of(values), own);
+  amaxis::copy(current_context(weights_device()), view_of(values), own);
 }
 
 void MoeImpl::rename(std::string name) {

@@ -1,5 +1,6 @@
 #include "amaxis/torch/step_hooks.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "amaxis/core/error.h"
@@ -16,31 +17,49 @@ TensorView flat_view_of(const at::Tensor& gradient) {
   return view_of(is_dense ? gradient.as_strided({gradient.numel()}, {1}) : gradient);
 }
 
+std::vector<TensorView> flat_views_of(const std::vector<at::Tensor>& gradients) {
+  std::vector<TensorView> views(gradients.size());
+  std::ranges::transform(gradients, views.begin(), flat_view_of);
+  return views;
+}
+
 }  // namespace
 
 StepHooks::StepHooks(const std::shared_ptr<torch::nn::Module>& model,
                      const StepHooksOptions& options)
-    : members_(std::make_shared<const Members>(members_of(model))),
+    : StepHooks(owners_in(model), at::kCPU, options) {}
+
+StepHooks::StepHooks(const Owners& modules, at::Device device, const StepHooksOptions& options)
+    : members_(std::make_shared<const Members>(members_of(modules))),
+      device_(device),
       core_(context(), layers(), options) {
   for (const Member& member : *members_) {
     LayerUse::of(*member.owner)->hooks = members_;
   }
 }
 
-StepHooks::Members StepHooks::members_of(const std::shared_ptr<torch::nn::Module>& model) {
+StepHooks::Owners StepHooks::owners_in(const std::shared_ptr<torch::nn::Module>& model) {
   if (!model) throw Error("StepHooks: model: expected a module, got a null pointer");
-  Members members;
+  Owners owners;
   for (const std::shared_ptr<torch::nn::Module>& module : model->modules()) {
-    if (const auto owner = std::dynamic_pointer_cast<LayerOwner>(module))
-      members.push_back({owner, owner->layer()});
+    if (const auto owner = std::dynamic_pointer_cast<LayerOwner>(module)) owners.push_back(owner);
   }
-  if (members.empty())
+  if (owners.empty())
     throw Error("StepHooks: model: it has no amaxis module; is register_module missing?");
+  return owners;
+}
+
+StepHooks::Members StepHooks::members_of(const Owners& owners) {
+  Members members;
+  for (const std::shared_ptr<LayerOwner>& owner : owners) {
+    if (!owner) throw Error("StepHooks: modules: expected modules, got a null pointer");
+    members.push_back({owner, owner->layer()});
+  }
   return members;
 }
 
 Context& StepHooks::context() const {
-  return current_context(members_->front().owner->weights().front().device());
+  return current_context(members_->empty() ? device_ : members_->front().owner->weights_device());
 }
 
 // Also brings them up to date with their parameters.
@@ -67,7 +86,7 @@ StepCheck::Values StepHooks::step(torch::optim::Optimizer& optimizer,
 
 StepCheck::Values StepHooks::step(const std::vector<torch::optim::Optimizer*>& optimizers,
                                   const StepCheckOptions& options) {
-  std::vector<TensorView> gradients;
+  std::vector<at::Tensor> gradients;
   std::unordered_set<const void*> seen;  // torch lists a tied parameter once for each use
   for (const torch::optim::Optimizer* optimizer : optimizers) {
     if (optimizer == nullptr)
@@ -75,20 +94,28 @@ StepCheck::Values StepHooks::step(const std::vector<torch::optim::Optimizer*>& o
     for (const torch::optim::OptimizerParamGroup& group : optimizer->param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
         const bool is_new = seen.insert(parameter.unsafeGetTensorImpl()).second;
-        if (is_new && parameter.grad().defined())
-          gradients.push_back(flat_view_of(parameter.grad()));
+        if (is_new && parameter.grad().defined()) gradients.push_back(parameter.grad());
       }
     }
   }
-  StepCheckOptions in_place = options;
-  in_place.apply = true;
-  const StepCheck::Values verdict =
-      core().before_step(context(), gradients, in_place).read(context());
+  const StepCheck::Values verdict = before_step(gradients, options);
   for (torch::optim::Optimizer* optimizer : optimizers) {
     if (!verdict.skip) optimizer->step();
   }
   after_step();
   return verdict;
+}
+
+StepCheck::Values StepHooks::before_step(const std::vector<at::Tensor>& gradients,
+                                         const StepCheckOptions& options,
+                                         const std::vector<at::Tensor>& counted_elsewhere) {
+  std::vector<TensorView> uncounted = flat_views_of(counted_elsewhere);
+  uncounted.insert(uncounted.end(), options.counted_elsewhere.begin(),
+                   options.counted_elsewhere.end());
+  StepCheckOptions in_place = options;
+  in_place.apply = true;
+  in_place.counted_elsewhere = uncounted;
+  return core().before_step(context(), flat_views_of(gradients), in_place).read(context());
 }
 
 void StepHooks::after_step() {

@@ -17,6 +17,9 @@ class StepHooks {
   explicit StepHooks(const torch::nn::ModuleHolder<Impl>& model,
                      const StepHooksOptions& options = {})
       : StepHooks(std::static_pointer_cast<torch::nn::Module>(model.ptr()), options) {}
+  /// For modules that share no parent. There may be none, as in a model without FP8.
+  StepHooks(const std::vector<std::shared_ptr<LayerOwner>>& modules, at::Device device,
+            const StepHooksOptions& options);
 
   /// Clips the optimizer's gradients in place, steps it unless one is not finite, and calls
   /// `after_step`. It waits for the stream, to learn whether to step.
@@ -25,7 +28,12 @@ class StepHooks {
   StepCheck::Values step(const std::vector<torch::optim::Optimizer*>& optimizers,
                          const StepCheckOptions& options = {});
 
-  /// For a loop that steps its optimizer itself. It does not wait.
+  /// For a loop that steps its optimizer itself, and does so unless `skip` is set. It clips the
+  /// gradients in place and waits, as `step` does. Those `counted_elsewhere` are among them.
+  StepCheck::Values before_step(const std::vector<at::Tensor>& gradients,
+                                const StepCheckOptions& options = {},
+                                const std::vector<at::Tensor>& counted_elsewhere = {});
+  /// What follows that step. It does not wait.
   void after_step();
 
   /// For health figures, unmatched overrides, and scaling state as a file of its own.
@@ -39,10 +47,14 @@ class StepHooks {
   };
   using Members = std::vector<Member>;
 
-  static Members members_of(const std::shared_ptr<torch::nn::Module>& model);
+  using Owners = std::vector<std::shared_ptr<LayerOwner>>;
+
+  static Owners owners_in(const std::shared_ptr<torch::nn::Module>& model);
+  static Members members_of(const Owners& owners);
   std::vector<Layer*> layers(bool after_step = false) const;
 
   std::shared_ptr<const Members> members_;
+  at::Device device_;  // only without members
   amaxis::StepHooks core_;
 };
 

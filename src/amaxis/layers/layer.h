@@ -22,6 +22,11 @@ class AMAXIS_API Layer {
   /// What `StepHooks` acts on: a handle for each weight that has a scaling state. Unless a subclass
   /// says otherwise, they are those of `linears()`.
   virtual std::vector<ScaledWeight*> scaled_weights();
+
+  /// For weights that are whole only while their layer runs, as sharded ones are. Frees their casts
+  /// and lets their memory go. Passes are refused until the next `rebind`, and `after_step` casts
+  /// nothing. The scaling state and saved passes stay valid.
+  void release_weights();
 };
 
 /// Part of a layer's `Saved`: which layer made the pass, and on which weights.

@@ -125,6 +125,29 @@ void Linear::rebind(Context& ctx, const TensorView& weight, const TensorView& bi
   LinearAccess::prepare_rebind(*this, ctx, weight, bias)();
 }
 
+void Linear::cast_shard(Context& ctx, const TensorView& rows, const TensorView& amax,
+                        const TensorView& codes) {
+  const auto check = impl_->begin(ctx, "cast_shard");
+  LinearProducts& products = impl_->products;
+  const LayerRecipe& settings = products.state.recipe();
+  if (settings.scaling != Scaling::current && settings.scaling != Scaling::delayed) {
+    check.refuse("scaling", "current or delayed", to_string(settings.scaling));
+  }
+  const Matrix shard =
+      check.input("rows", rows).floating().rank(2).last_axis(impl_->masters.inputs()).rows();
+  const Matrix largest = check.input("amax", amax).dtype(DType::f32).shape({1}).rows();
+  check.output("codes", codes).dtype(settings.formats.weight).shape(rows.shape()).rows();
+  check.all_apart({{"codes", codes}}, {{"rows", rows}, {"amax", amax}});
+
+  const Operand cast = products.weight_cache.cast_shard(ctx, products.state, shard, largest, codes);
+  products.health.measure(ctx, Role::weight, cast.loss_of(shard));
+  impl_->has_cast_shard = true;
+}
+
+bool Linear::has_cast_shard() const {
+  return impl_->has_cast_shard;
+}
+
 const std::string& Linear::name() const {
   return impl_->name();
 }

@@ -11,13 +11,20 @@
 namespace amaxis {
 namespace {
 
+// `rebind` may bring gathered codes, which the projection checks.
+Check::Argument mlp_matrix(const Check& check, std::string_view name, const TensorView& weight) {
+  const Check::Argument argument = check.input(name, weight);
+  if (!is_fp8(weight.dtype())) argument.floating();
+  return argument.rank(2);
+}
+
 Mlp::Weights checked_mlp(const Check& check, const Mlp::Weights& weights) {
-  const Matrix gate_up = check.input("weights.gate_up", weights.gate_up).floating().rank(2).rows();
+  const Matrix gate_up = mlp_matrix(check, "weights.gate_up", weights.gate_up).rows();
   if (gate_up.rows % 2 != 0) {
     check.refuse("weights.gate_up", "an even number of rows",
                  "shape " + to_string(weights.gate_up.shape()));
   }
-  check.input("weights.down", weights.down).floating().rank(2).last_axis(gate_up.rows / 2).rows();
+  mlp_matrix(check, "weights.down", weights.down).last_axis(gate_up.rows / 2).rows();
   check_optional_vector(check, "weights.norm", weights.norm, gate_up.columns);
   check_optional_vector(check, "weights.gate_up_bias", weights.gate_up_bias, gate_up.rows);
   check_optional_vector(check, "weights.down_bias", weights.down_bias, weights.down.size(0));
@@ -38,14 +45,14 @@ struct Mlp::Impl {
   static constexpr const char* kClassName = "Mlp";
 
   Impl(Context& ctx, const Recipe& recipe, const std::string& layer_name, const Weights& borrowed,
-       GateFunction function, const RmsNormOptions& options)
+       GateFunction function, const RmsNormOptions& options, const Suffixes& suffixes)
       : name(layer_name),
         weights(ctx, checked_mlp(Check(ctx, "Mlp", name), borrowed)),
         epsilon(check_not_negative(Check(ctx, "Mlp", name), "epsilon", options.epsilon)),
         gate(checked_mlp_gate(Check(ctx, "Mlp", name), function)),
-        gate_up(weights.add_projection(ctx, recipe, name + ".gate_up", &Weights::gate_up,
+        gate_up(weights.add_projection(ctx, recipe, name + suffixes.gate_up, &Weights::gate_up,
                                        &Weights::gate_up_bias)),
-        down(weights.add_projection(ctx, recipe, name + ".down", &Weights::down,
+        down(weights.add_projection(ctx, recipe, name + suffixes.down, &Weights::down,
                                     &Weights::down_bias)) {}
 
   NormedProjection normed_gate_up() { return {gate_up, weights.norm, epsilon}; }
@@ -109,7 +116,11 @@ Mlp::Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weig
 
 Mlp::Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
          GateFunction gate, const RmsNormOptions& options)
-    : impl_(std::make_unique<Impl>(ctx, recipe, name, weights, gate, options)) {}
+    : Mlp(ctx, recipe, name, weights, gate, options, {".gate_up", ".down"}) {}
+
+Mlp::Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
+         GateFunction gate, const RmsNormOptions& options, const Suffixes& suffixes)
+    : impl_(std::make_unique<Impl>(ctx, recipe, name, weights, gate, options, suffixes)) {}
 
 Mlp::Mlp(Mlp&&) noexcept = default;
 Mlp& Mlp::operator=(Mlp&&) noexcept = default;

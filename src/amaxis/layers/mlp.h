@@ -57,11 +57,19 @@ class AMAXIS_API Mlp final : public Layer {
       {"down_bias", &Weights::down_bias, &Gradients::down_bias},
   };
 
+  /// What follows NAME in the names of the two projections.
+  struct Suffixes {
+    std::string gate_up;
+    std::string down;
+  };
+
   /// The gate is SwiGLU.
   Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
       const RmsNormOptions& options = {});
   Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
       GateFunction gate, const RmsNormOptions& options = {});
+  Mlp(Context& ctx, const Recipe& recipe, const std::string& name, const Weights& weights,
+      GateFunction gate, const RmsNormOptions& options, const Suffixes& suffixes);
   Mlp(Mlp&&) noexcept;
   Mlp& operator=(Mlp&&) noexcept;
   ~Mlp() override;

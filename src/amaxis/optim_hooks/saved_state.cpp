@@ -36,11 +36,13 @@ void check_layers(const Context& ctx, std::string_view call, ScaledWeights layer
   }
 }
 
-std::map<std::string, FoundLayer> read_files(std::span<const TensorFile> files, bool partial) {
+std::map<std::string, FoundLayer> read_files(std::span<const TensorFile> files,
+ const LoadOptions& options) {
   std::map<std::string, FoundLayer> found;
   for (const TensorFile& file : files) {
-    if (partial && !has_scaling_state(file)) continue;
-    for (const SavedLayer& saved : read_scaling_state(file)) {
+    if (options.partial && !has_scaling_state(file)) continue;
+    for (SavedLayer& saved : read_scaling_state(file)) {
+      if (options.renamed.contains(saved.name)) saved.name = options.renamed.at(saved.name);
       const auto [earlier, is_new] = found.emplace(saved.name, FoundLayer{saved, &file});
       if (is_new) continue;
       fail("layer '{}' is in two files: {} and {}", printable(saved.name),
@@ -174,7 +176,7 @@ LoadReport load_states(Context& ctx, ScaledWeights layers, std::span<const Tenso
                        const LoadOptions& options) {
   check_layers(ctx, "load_scaling_state", layers);
   if (files.empty()) Check(ctx, "load_scaling_state").refuse("files", "one or more", "none");
-  std::map<std::string, FoundLayer> found = read_files(files, options.partial);
+  std::map<std::string, FoundLayer> found = read_files(files, options);
   add_fresh_siblings(layers, found);
 
   // Whatever can be refused comes before the first write.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,6 +31,8 @@ struct SavedLayer {
 struct LoadOptions {
   /// Loads the layers that both sides have and reports the rest, instead of refusing.
   bool partial = false;
+  /// Saved names, each with the name that its layer has now.
+  std::map<std::string, std::string> renamed{};
 };
 
 struct LoadReport {

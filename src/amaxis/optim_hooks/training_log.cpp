@@ -180,8 +180,11 @@ void TrainingLog::add_step(const StepRecord& record) {
     fail("TrainingLog: tokens_per_second and gradient_norm: expected 0 or more, got {} and {}",
          record.tokens_per_second.value_or(0), record.gradient_norm.value_or(0));
   }
-  std::string line =
-      fmt::format(R"({{"step": {}, "loss": {})", record.step, json_number(record.loss));
+  if (!record.has_loss && !record.gradient_norm) {
+    fail("TrainingLog: a step without a loss needs a gradient_norm");
+  }
+  std::string line = fmt::format(R"({{"step": {})", record.step);
+  if (record.has_loss) line += optional_member("loss", record.loss);
   line += optional_member("tokens_per_second", record.tokens_per_second);
   line += optional_member("gradient_norm", record.gradient_norm);
   if (record.skipped) line += R"(, "skipped": true)";

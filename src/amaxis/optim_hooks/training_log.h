@@ -21,6 +21,8 @@ struct StepRecord {
   bool skipped = false;                     ///< its gradients were not finite
   std::optional<double> validation_loss{};  ///< of the weights after this step
   std::optional<HealthReport> health{};     ///< logged under `step`
+  /// False for a loop that does not know its loss. The record then needs a `gradient_norm`.
+  bool has_loss = true;
 };
 
 struct TrainingLogOptions {

@@ -3,30 +3,17 @@
 #include <ATen/TensorUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mul.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/graph_task.h>
-
-#include <algorithm>
 
 #include "amaxis/core/error.h"
+#include "amaxis/torch/internal/handles.h"
+#include "amaxis/torch/internal/tape.h"
 
 namespace amaxis::nn {
 namespace {
 
 using torch::autograd::AutogradContext;
-
-// What a node keeps besides its saved tensors.
-struct Tape : torch::CustomClassHolder {
-  struct Input {
-    std::size_t position;  // among all inputs, the undefined ones too
-    std::vector<std::int64_t> sizes;
-    at::TensorOptions options;
-  };
-
-  std::vector<Input> inputs;
-  std::size_t positions = 0;
-  std::function<void(const BackwardCall&)> backward;
-};
 
 struct Request {
   const Tensors* inputs;
@@ -38,14 +25,7 @@ struct AmaxisFunction : torch::autograd::Function<AmaxisFunction> {
                          Request request) {
     const Tensors& inputs = *request.inputs;
     ForwardResult result = (*request.forward)(current_context(inputs.front().device()));
-    auto tape = c10::make_intrusive<Tape>();
-    for (const at::Tensor& input : inputs) {
-      if (input.defined())
-        tape->inputs.push_back({tape->positions, input.sizes().vec(), input.options()});
-      ++tape->positions;
-    }
-    tape->backward = std::move(result.backward);
-    node->saved_data["tape"] = c10::IValue::make_capsule(std::move(tape));
+    result.saved.push_back(make_handle(std::make_shared<Tape>(inputs, std::move(result.backward))));
     node->save_for_backward(std::move(result.saved));
     return std::move(result.outputs);
   }
@@ -54,22 +34,21 @@ struct AmaxisFunction : torch::autograd::Function<AmaxisFunction> {
     if (at::GradMode::is_enabled()) {
       throw Error("backward: create_graph is not supported: amaxis has no second derivatives");
     }
-    const Tensors saved = node->get_saved_variables();
-    Tape& tape = static_cast<Tape&>(*node->saved_data["tape"].toCapsule());
-    Tensors gradients(tape.positions);
-    for (std::size_t edge = 0; edge < tape.inputs.size(); ++edge) {
-      const Tape::Input& input = tape.inputs[edge];
-      if (node->needs_input_grad(edge))
-        gradients[input.position] = at::empty(input.sizes, input.options);
+    Tensors saved = node->get_saved_variables();
+    const std::shared_ptr<Tape> tape = Tape::of(saved.back());
+    saved.pop_back();
+    Tape::GradientTypes types;
+    std::size_t edge = 0;  // the node has one for each input that is defined
+    for (const std::optional<Tape::Input>& input : tape->inputs) {
+      types.emplace_back();
+      if (input && node->needs_input_grad(edge++))
+        types.back() = input->options.dtype().toScalarType();
     }
-    tape.backward(
-        {current_context(tape.inputs.front().options.device()), saved, upstream, gradients});
-    // As torch frees saved tensors now, and not when the loss is destroyed.
-    if (!torch::autograd::get_current_graph_task_keep_graph()) tape.backward = nullptr;
+    Tensors gradients = tape->run(saved, upstream, types);
 
     Tensors by_argument;
-    for (const Tape::Input& input : tape.inputs) {
-      by_argument.push_back(std::move(gradients[input.position]));
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (tape->inputs[i]) by_argument.push_back(std::move(gradients[i]));
     }
     by_argument.emplace_back();  // for the request
     return by_argument;
@@ -78,19 +57,50 @@ struct AmaxisFunction : torch::autograd::Function<AmaxisFunction> {
 
 }  // namespace
 
+bool in_grad_mode() {
+  const Recorder* const recorder = Recorder::current();
+  return recorder != nullptr ? recorder->grad_mode() : at::GradMode::is_enabled();
+}
+
+bool needs_gradient(const Tensors& inputs, std::size_t position) {
+  if (const Recorder* const recorder = Recorder::current()) return recorder->wants(position);
+  const at::Tensor& input = inputs[position];
+  return at::GradMode::is_enabled() && input.defined() && input.requires_grad();
+}
+
 bool needs_gradients(const Tensors& inputs) {
-  const auto is_wanted = [](const at::Tensor& input) {
-    return input.defined() && input.requires_grad();
-  };
-  return at::GradMode::is_enabled() && std::ranges::any_of(inputs, is_wanted);
+  for (std::size_t position = 0; position < inputs.size(); ++position) {
+    if (needs_gradient(inputs, position)) return true;
+  }
+  return false;
 }
 
 Tensors differentiable(const Tensors& inputs,
                        const std::function<ForwardResult(Context&)>& forward) {
   if (!needs_gradients(inputs)) return forward(current_context(inputs.front().device())).outputs;
+  if (Recorder* const recorder = Recorder::current()) {
+    ForwardResult result = forward(current_context(inputs.front().device()));
+    recorder->take(inputs, result);
+    return std::move(result.outputs);
+  }
   Tensors defined = inputs;
   std::erase_if(defined, [](const at::Tensor& input) { return !input.defined(); });
   return AmaxisFunction::apply(at::TensorList(defined), Request{&inputs, &forward});
+}
+
+Tensors early_gradients(const Tensors& inputs) {
+  Tensors gradients(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (needs_gradient(inputs, i)) gradients[i] = at::empty(inputs[i].sizes(), inputs[i].options());
+  }
+  return gradients;
+}
+
+void scale_saved_gradients(const BackwardCall& call) {
+  for (std::size_t i = 0; i < call.gradients.size(); ++i) {
+    at::Tensor& gradient = call.gradients[i];
+    if (gradient.defined()) at::mul_out(gradient, call.saved[i], call.upstream[0]);
+  }
 }
 
 at::Tensor autocast(const at::Tensor& tensor) {
@@ -101,6 +111,7 @@ at::Tensor autocast(const at::Tensor& tensor) {
 
 at::Tensor with_contiguous_last_axis(const at::Tensor& tensor) {
   if (!tensor.defined()) throw Error("expected a tensor, got an undefined one");
+  if (tensor.layout() != at::kStrided) throw Error("expected a dense tensor, got a sparse one");
   if (tensor.dim() == 0) throw Error("expected a tensor with axes, got a scalar");
   return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
 }

@@ -4,8 +4,10 @@
 
 #include <cmath>
 
+#include "amaxis/torch/internal/joined_weights.h"
 #include "amaxis/torch/internal/layer_parts.h"
 #include "amaxis/torch/internal/layer_use.h"
+#include "amaxis/torch/internal/loan.h"
 #include "amaxis/torch/internal/stream_order.h"
 
 namespace amaxis::nn {
@@ -17,14 +19,17 @@ at::Tensor link_to(const at::Tensor& cache) {
   return at::empty_strided(cache.sizes(), no_strides, cache.options().dtype(at::kFloat));
 }
 
-void run_backward(const BackwardCall& call, const LayerBackward& backward, std::size_t first_link) {
-  std::vector<TensorView> views(first_link + 2);
-  for (std::size_t i = 0; i < first_link; ++i) {
-    views[i] = view_of(call.gradients[i]);
-  }
+void run_backward(const BackwardCall& call, const LayerBackward& backward,
+                  LowerHalves lower_halves) {
+  const std::size_t first_link = 1 + call.saved.size();
+  Tensors joined;
+  std::vector<TensorView> views = join_gradients(
+      std::span(call.gradients).subspan(1, call.saved.size()), call.saved, lower_halves, joined);
+  views.insert(views.begin(), view_of(call.gradients[0]));
+  views.resize(views.size() + 2);
   // The cache's gradient is updated in place, and passed on to the call before.
   for (std::size_t link = 0; link + 1 < call.upstream.size(); ++link) {
-    views[first_link + link] = view_of(call.upstream[link + 1]);
+    views[views.size() - 2 + link] = view_of(call.upstream[link + 1]);
     call.gradients[first_link + link] = call.upstream[link + 1];
   }
   backward(call.ctx, view_of(with_even_rows(call.upstream[0])), views);
@@ -48,20 +53,27 @@ void set_training(Layer& layer, bool training) {
   for_each_part(layer, [&](auto& part) { part.freeze_scaling(!training); });
 }
 
+Tensors inputs_of(const LayerOwner& owner, const at::Tensor& x) {
+  const Loan* const loan = LayerUse::of(owner)->loan;
+  Tensors inputs = loan != nullptr ? loan->parameters() : owner.weights();
+  inputs.insert(inputs.begin(), autocast(with_even_rows(x)));
+  return inputs;
+}
+
 at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForward& forward) {
   const std::shared_ptr<LayerUse> use = LayerUse::of(call.owner);
   const std::scoped_lock lock(use->mutex);
   const std::shared_ptr<Layer> layer = call.owner.layer();
-  const Tensors weights = call.owner.weights();
-  Tensors inputs = {autocast(with_even_rows(x))};
-  inputs.insert(inputs.end(), weights.begin(), weights.end());
+  Tensors inputs = inputs_of(call.owner, x);
+  const Tensors weights(inputs.begin() + 1, inputs.end());
+  const LoanTerms terms = use->loan != nullptr ? use->loan->terms() : LoanTerms{};
   const std::size_t first_link = inputs.size();
   if (call.storage != nullptr)
     inputs.insert(inputs.end(), call.storage->links.begin(), call.storage->links.end());
   inputs.resize(first_link + 2);
   const bool recording = needs_gradients(inputs);
   // A frozen module needs no gradients, but its scales must still follow its inputs.
-  const bool observes = call.training && at::GradMode::is_enabled();
+  const bool observes = call.training && in_grad_mode();
 
   const Tensors outputs = differentiable(inputs, [&](Context& ctx) -> ForwardResult {
     std::vector<std::int64_t> sizes = x.sizes().vec();
@@ -80,7 +92,9 @@ at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForw
               take_over(use->last_stream, later.upstream[0].device());
               use->has_trained = true;
               set_training(*layer, observes);
-              run_backward(later, backward, first_link);
+              std::optional<Loan> loan;
+              if (terms.owner) loan.emplace(terms, later.saved).bind_again();
+              run_backward(later, backward, use->lower_halves);
             }};
   });
   if (outputs.size() > 1) call.storage->links.assign(outputs.begin() + 1, outputs.end());

@@ -41,6 +41,16 @@ typename Core::Gradients gradients_by_table(GradientViews views) {
   return gradients;
 }
 
+/// What `LayerOwner::bind` does for a layer with a table. `options` follow its weights.
+template <typename Core, typename... Options>
+void bind_by_table(Context& ctx, const Recipe& recipe, const std::string& name,
+                   std::span<const TensorView> views, std::shared_ptr<Layer>& bound,
+                   const Options&... options) {
+  const typename Core::Weights weights = weights_by_table<Core>(views);
+  if (bound) return static_cast<Core&>(*bound).rebind(ctx, weights);
+  bound = std::make_shared<Core>(ctx, recipe, name, weights, options...);
+}
+
 /// A `Linear` takes its two weights as plain arguments, and has no table.
 template <>
 inline amaxis::Linear::Gradients gradients_by_table<amaxis::Linear>(GradientViews views) {
@@ -76,6 +86,9 @@ struct LayerCall {
 
 /// A layer that is not training leaves its scaling state alone.
 void set_training(Layer& layer, bool training);
+
+/// x as the layer takes it, and then the parameters.
+Tensors inputs_of(const LayerOwner& owner, const at::Tensor& x);
 
 at::Tensor run_layer(const LayerCall& call, const at::Tensor& x, const LayerForward& forward);
 

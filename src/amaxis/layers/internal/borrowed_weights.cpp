@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "amaxis/core/internal/fail.h"
 #include "amaxis/layers/internal/grouped_linear_access.h"
 #include "amaxis/layers/internal/linear_access.h"
+#include "amaxis/layers/internal/scaled_weight.h"
 #include "amaxis/ops/internal/arguments.h"
 
 namespace amaxis {
@@ -34,6 +36,7 @@ Linear& WeightRows::add_shared_linear(Context& ctx, const Recipe& recipe, std::s
                                       const TensorView* weight, const TensorView* bias) {
   Linear linear(ctx, recipe, std::move(name), *weight, bias != nullptr ? *bias : TensorView());
   LinearAccess::watch_owner(linear, [this] { return own_writes(); });
+  if (first_weight_ == nullptr) first_weight_ = &LinearAccess::scaled_weight(linear);
   projections_.push_back({std::move(linear), weight, bias});
   return projections_.back().linear;
 }
@@ -43,6 +46,7 @@ GroupedLinear& WeightRows::add_grouped(Context& ctx, const Recipe& recipe, std::
                                        const GroupedLinearOptions& options) {
   GroupedLinear layer(ctx, recipe, std::move(name), *weight, options);
   GroupedLinearAccess::watch_owner(layer, [this] { return own_writes(); });
+  if (first_weight_ == nullptr) first_weight_ = layer.scaled_weights().front();
   experts_.push_back({std::move(layer), weight});
   hand_over(weight, nullptr);
   return experts_.back().layer;
@@ -77,6 +81,9 @@ std::vector<Linear*> WeightRows::linears() {
 }
 
 void WeightRows::note_call(const Context& ctx, std::string_view layer) const {
+  if (first_weight_ != nullptr && first_weight_->is_released()) {
+    fail("layer '{}': {}", layer, ScaledWeight::kReleased);
+  }
   watch_.note_call(ctx, layer, watched_);
   for (const Row& row : rows_) {
     if (row.steps && *row.view) row.steps->join(ctx);

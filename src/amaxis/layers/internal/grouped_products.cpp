@@ -59,12 +59,22 @@ ExpertsCache::ExpertsCache(Context& ctx, const Masters& masters, const LayerReci
                           masters.inputs(), DType::f32)) {
   master_ = masters.weight_rows;
   if (recipe.scaling == Scaling::none) return;
-  memory_ = layout_.allocate(ctx, {.transposed = needs_transposed(ctx.device(), recipe.scaling)});
+  allocate_codes(ctx, recipe);
   observation_ = Tensor::zeros(ctx, DType::u8, {layout_.groups.count, sizeof(Observation)});
+}
+
+void ExpertsCache::allocate_codes(Context& ctx, const LayerRecipe& recipe) {
+  memory_ = layout_.allocate(ctx, {.transposed = needs_transposed(ctx.device(), recipe.scaling)});
+}
+
+void ExpertsCache::release() {
+  memory_ = {};
+  fresh_ = false;
 }
 
 void ExpertsCache::refresh(Context& ctx, const ScalingState& state, CastBatch* /*batch*/,
                            const AmaxHint& /*hint*/) {
+  if (observation_ && !cast_values()) allocate_codes(ctx, state.recipe());
   if (!cast_values()) return;
   GroupedCastJob job = role_cast(layout_.view(memory_), state, first_expert_, Role::weight);
   job.kept = observation_.data<Observation>();

@@ -21,6 +21,7 @@ class ExpertsCache final : public WeightCache {
   /// Takes launches of its own, as one tensor fills a GPU, and finds each expert's amax itself.
   void refresh(Context& ctx, const ScalingState& state, CastBatch* batch,
                const AmaxHint& hint) override;
+  void release() override;
 
   static bool reads_master(DType /*activations*/) { return false; }
 
@@ -29,6 +30,8 @@ class ExpertsCache final : public WeightCache {
 
  private:
   const TensorView& cast_values() const override { return memory_.front(); }
+
+  void allocate_codes(Context& ctx, const LayerRecipe& recipe);
 
   std::int64_t first_expert_;
   Tensor plan_;

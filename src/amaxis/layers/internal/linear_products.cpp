@@ -78,7 +78,8 @@ OperandCopy LinearProducts::forward(Context& ctx, Source source, const Matrix& b
                  .fast_accumulate = state.recipe().fast_accumulate});
   if (training && observes) {
     health.measure(ctx, Role::input, input.loss_of(x));
-    health.measure(ctx, Role::weight, weight.loss_of(weight_cache.master()));
+    const Matrix& master = weight_cache.master();  // gathered codes were measured as they were cast
+    if (!is_fp8(master.dtype)) health.measure(ctx, Role::weight, weight.loss_of(master));
   }
   if (training && transposed_dw_) cast.quantized.keep_only_transposed();
   return cast;

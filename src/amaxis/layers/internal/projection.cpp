@@ -5,11 +5,10 @@
 namespace amaxis {
 
 Masters::Masters(const Check& check, int rank, const TensorView& weight_view,
-                 const TensorView& bias_view)
-    : weight(weight_view),
-      bias(bias_view),
-      kept(check.context(), {weight, bias}),
-      weight_rows(check.input("weight", weight).floating().rank(rank).rows()) {
+                 const TensorView& bias_view, std::optional<DType> codes)
+    : weight(weight_view), bias(bias_view), kept(check.context(), {weight, bias}) {
+  if (weight.dtype() != codes) check.input("weight", weight).floating();
+  weight_rows = check.input("weight", weight).rank(rank).rows();
   if (bias) bias_row = check.input("bias", bias).floating().shape({outputs()}).rows();
 }
 

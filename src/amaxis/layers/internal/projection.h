@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "amaxis/core/internal/check.h"
@@ -19,8 +20,9 @@ namespace amaxis {
 
 /// The borrowed master tensors, validated.
 struct Masters {
-  /// `rank` is the weight's. Its leading axes merge into rows.
-  Masters(const Check& check, int rank, const TensorView& weight_view, const TensorView& bias_view);
+  /// `rank` is the weight's. Its leading axes merge into rows. It is in floats, or of type `codes`.
+  Masters(const Check& check, int rank, const TensorView& weight_view, const TensorView& bias_view,
+          std::optional<DType> codes = {});
 
   std::int64_t outputs() const { return weight.size(-2); }
   std::int64_t inputs() const { return weight.size(-1); }
@@ -72,8 +74,17 @@ struct Projection : ScaledWeight {
     replay.note_weights_changed();
     steps.settle();
     products.weight_cache.mark_stale();
+    has_cast_shard = false;
     ++*version;
   }
+
+  void release() final {
+    const std::scoped_lock turn(mutex);
+    products.weight_cache.release();
+    masters.kept = {};
+    released = true;
+  }
+  bool is_released() const final { return released; }
 
   void recast(Context& ctx, CastBatch& batch, const AmaxHint& hint) final {
     // For weights that are known to have been edited, an amax pass is cheaper than a second cast.
@@ -84,7 +95,7 @@ struct Projection : ScaledWeight {
     const auto check = begin(ctx, "refresh_weight");
     weights_changed();
     steps.is_refreshed_by_loop = true;
-    products.weight_cache.refresh(ctx, products.state, batch, hint);
+    if (!released && !is_gathered()) products.weight_cache.refresh(ctx, products.state, batch, hint);
   }
 
   void weights_replaced(Context& ctx) {
@@ -113,8 +124,19 @@ struct Projection : ScaledWeight {
     return check;
   }
 
+  /// Whether the master is the codes that `Linear::cast_shard` made on all ranks.
+  bool is_gathered() const { return is_fp8(masters.weight.dtype()); }
+
+  void require_weight(const Check& check) const {
+    if (released) check.refuse(kReleased);
+    if (is_gathered() && !has_cast_shard) {
+      check.refuse("the weight has changed since its codes were gathered; call cast_shard again");
+    }
+  }
+
   /// In a loop that calls after_step, this finds nothing to do.
   void follow_optimizer(const Check& check, bool training) {
+    require_weight(check);
     const bool awaits_advance =
         training && products.observes && products.state.recipe().scaling == Scaling::delayed;
     steps.note_advances(ScalingStateAccess::known_priming(products.state)->advances);
@@ -148,7 +170,7 @@ struct Projection : ScaledWeight {
   }
 
   void check_saved(const Check& check, const PassStamp& saved) const {
-    if (accepts(saved)) return;
+    if (accepts(saved)) return require_weight(check);
     if (!saved.layer_version) check.refuse("saved", "the result of forward", "an empty one");
     if (saved.layer_version != version) {
       check.refuse("saved", "the result of this layer's forward", "another layer's");
@@ -166,7 +188,14 @@ struct Projection : ScaledWeight {
                                                      const TensorView& bias) {
     const Check check(ctx, "rebind", layer_name);
     check.input("weight", weight).shape(masters.weight.shape());
-    const Masters moved(check, Products::kWeightRank, weight, bias);
+    std::optional<DType> codes;
+    if (has_cast_shard && ctx.device() == products.state.device()) {
+      codes = products.state.recipe().formats.weight;
+    } else if (Products::kWeightRank == 2 && is_fp8(weight.dtype())) {
+      check.refuse("weight", "floats, or codes from a cast_shard since the weight last changed",
+                   to_string(weight.dtype()));
+    }
+    const Masters moved(check, Products::kWeightRank, weight, bias, codes);
     if (masters.bias) check.input("bias", bias);
     if (bias && !masters.bias) check.refuse("bias", "none, as before", "a tensor");
 
@@ -182,8 +211,10 @@ struct Projection : ScaledWeight {
       if (on_new_device) {
         products = std::move(*on_new_device);
         name_the_state();
+        has_cast_shard = false;
         ++*version;
       }
+      released = false;
       products.weight_cache.rebind(moved.weight_rows);
       masters = moved;
       steps.watch(moved.weight);
@@ -197,6 +228,8 @@ struct Projection : ScaledWeight {
   Products products;
   // Counts changes of the weight. Shared, so that a saved pass also identifies its layer by it.
   std::shared_ptr<std::int64_t> version = std::make_shared<std::int64_t>(0);
+  bool released = false;
+  bool has_cast_shard = false;
   OptimizerSteps steps;
   std::function<std::int64_t()> writes_to_owner;
   std::recursive_mutex mutex;  // threads with contexts of their own take turns

@@ -52,6 +52,10 @@ class ScaledWeight {
   virtual void weights_changed() = 0;
   /// Casts anew, or adds the cast to `batch`, which must run before the weight is next used.
   virtual void recast(Context& ctx, CastBatch& batch, const AmaxHint& hint) = 0;
+  /// As `Layer::release_weights`.
+  virtual void release() = 0;
+  virtual bool is_released() const = 0;
+  static constexpr const char* kReleased = "its weights were released; rebind it first";
 
   /// Names a weight of the same layer that may have been saved without this one. If a load finds
   /// only that one, this one starts afresh at its step.

@@ -46,7 +46,8 @@ HistoryLine read_history_line(std::string_view text, bool has_line_end) {
     const Json line = parse_json(as_strict_json(text));
     if (line.kind != Json::Kind::object) return {};
     const Json* step = line.find("step");
-    if (step != nullptr && line.find("loss") != nullptr) return {.step = step->integer};
+    const bool has_figure = line.find("loss") != nullptr || line.find("gradient_norm") != nullptr;
+    if (step != nullptr && has_figure) return {.step = step->integer};
     return {.disposable = line.items.size() == 1 && line.find("validation_loss") != nullptr};
   } catch (const Error&) {
     return {.disposable = !has_line_end && is_a_cut_line(text)};

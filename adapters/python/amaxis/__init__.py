@@ -1,0 +1,34 @@
+"""FP8 training for PyTorch models. See docs/python.md."""
+
+from importlib.util import find_spec
+
+from . import _torch_version  # noqa: F401 (it must come before the extension)
+
+# isort: split
+from . import functional, nn
+from ._build import VERSION
+from ._C import Error
+from ._convert import convert, revert
+from ._export import ExportReport, export
+from ._hooks import StepHooks, StepResult
+from ._plans import PagedPlan, SequencePlan
+from ._recipe import Recipe
+
+__version__ = VERSION
+__all__ = [
+    "Error",
+    "ExportReport",
+    "PagedPlan",
+    "Recipe",
+    "SequencePlan",
+    "StepHooks",
+    "StepResult",
+    "convert",
+    "export",
+    "functional",
+    "nn",
+    "revert",
+]
+
+if find_spec("transformers") is not None:
+    from . import _transformers_attention  # noqa: F401 (it registers "amaxis")

@@ -1,0 +1,3 @@
+# The build writes this module.
+VERSION: str
+TORCH_VERSION: str

@@ -1,0 +1,75 @@
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from models import Run, batch, net, states_of
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+
+def recomputing(model, reentrant):
+    model.run_block = partial(checkpoint, use_reentrant=reentrant)
+    return model
+
+
+def with_gradient(step, device, rows=16):
+    """Reentrant recomputation needs an input that has one."""
+    return batch(step, device, rows).requires_grad_()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("recipe", ["current", "delayed", "block"])
+def test_it_is_bit_identical(recipe, reentrant, device):
+    plain = Run(net(recipe, device), data=with_gradient)
+    run = Run(recomputing(net(recipe, device), reentrant), data=with_gradient)
+    assert run.train(5) == plain.train(5)
+    assert states_of(run.model) == states_of(plain.model)
+    assert all(map(torch.equal, run.model.parameters(), plain.model.parameters()))
+
+
+def peak_bytes(model, x):
+    """Of one forward and backward pass, by torch's own allocator."""
+    model(x).backward()
+    if x.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model(x).backward()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        model(x).backward()
+    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_it_frees_the_saved_activations(reentrant, device):
+    # Here all that a block saves is amaxis's.
+    shape = {"blocks": 8, "hidden": 256}
+    x = with_gradient(0, device, rows=1024)
+    plain = peak_bytes(net(device=device, **shape), x)
+    assert peak_bytes(recomputing(net(device=device, **shape), reentrant), x) < 0.4 * plain
+
+
+def test_a_graph_can_be_kept():
+    model = net()
+    loss = model(batch(0))
+    first = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, list(model.parameters()))))
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_offloading_by_copies_is_refused_by_name():
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda x: x):
+        loss = net()(batch(0))
+    with pytest.raises(RuntimeError, match="cannot be offloaded"):
+        loss.backward()
+
+
+def test_save_on_cpu_changes_nothing(device):
+    run = Run(net(device=device))
+    with torch.autograd.graph.save_on_cpu():
+        losses = run.train(4)
+    assert losses == Run(net(device=device)).train(4)
