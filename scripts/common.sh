@@ -30,6 +30,7 @@ test      git                   command  git
 test      python3               command  python3
 emulator  libboost-context-dev  library  libboost_context.so
 python    python3-venv          python   ensurepip
+python    python3-dev           pyheader Python.h
 lint      clang-format-19       command  clang-format-19
 lint      $AMAXIS_CLANG_TIDY    command  $AMAXIS_CLANG_TIDY
 lint      shellcheck            command  shellcheck
@@ -44,6 +45,7 @@ is_present() {
     header) printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$name" | c++ -x c++ -E - ;;
     library) [[ $(c++ -print-file-name="$name") == /* ]] ;;
     python) python3 -c "import $name" ;;
+    pyheader) [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/$name ]] ;;
   esac >/dev/null 2>&1
 }
 

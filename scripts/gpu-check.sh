@@ -6,8 +6,8 @@ here=$(dirname "$script")
 
 usage() {
   cat >&2 <<USAGE
-usage: $0 pack [--architectures LIST] [--emulated]   on the build host: fills gpu-check/
-       $0 run [rows] [tests] [peers] [sanitizers]    on the GPU host; all parts by default
+usage: $0 pack [--architectures LIST] [--emulated]            on the build host: fills gpu-check/
+       $0 run [rows] [tests] [peers] [package] [sanitizers]   on the GPU host; all parts by default
 USAGE
   exit 2
 }

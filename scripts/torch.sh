@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs PyTorch and transformers under build/, builds the libtorch adapter, and runs the tests
-# that need them. AMAXIS_TORCH_PYTHON names a Python that has both already.
+# Installs PyTorch and transformers under build/, builds the libtorch adapter and the Python package,
+# and runs the tests that need them. AMAXIS_TORCH_PYTHON names a Python that has all of
+# scripts/requirements-torch.txt already.
 # Usage: scripts/torch.sh [CMake options]
 set -euo pipefail
 # shellcheck source=scripts/common.sh
@@ -10,8 +11,9 @@ need_torch
 python=$AMAXIS_TORCH_PYTHON
 libtorch=$(dirname "$("$python" -c 'from importlib.util import *; print(find_spec("torch").origin)')")
 export PYTHONPYCACHEPREFIX=$build/pycache # torch is installed without bytecode
+unset PYTHONDONTWRITEBYTECODE
 
-options=(-DAMAXIS_TORCH=ON -UAMAXIS_TORCH_CPU_LIBRARY "-DTORCH_INSTALL_PREFIX=$libtorch" "$@")
+options=(-DAMAXIS_TORCH=ON -DAMAXIS_PYTHON=ON "-DPython_EXECUTABLE=$(command -v "$python")" "$@")
 if has_test_configuration; then configure "${options[@]}"; else configure_for_tests "${options[@]}"; fi
 build_targets all
 
@@ -29,6 +31,9 @@ PYTHONPATH=$build/${torchao/==/-} "$python" torch/layer_cases.py "$AMAXIS_LAYER_
 for program in "$AMAXIS_BIN"/amaxis-tests{,-emulated}; do
   [[ ! -x $program ]] || "$program" --gtest_brief=1 --gtest_filter='Transformers*:Torchao*'
 done
+
+say "the Python package, from a wheel"
+PYTHONPATH=$build/${torchao/==/-} package/test_wheel.sh "$python"
 
 say "fine-tuning and exporting a Llama"
 cd finetune

@@ -10,6 +10,9 @@ judge_tests() {
   grep -qE '^\[  PASSED  \] [1-9]' "$step_log" && ! grep -q 'no GPU' "$step_log"
 }
 
+# pytest too succeeds when its tests were skipped.
+judge_pytest() { tail -n 1 "$step_log" | grep -E '[0-9]+ passed' && ! grep -q 'no GPU' "$step_log"; }
+
 judge_cases() { grep -E '^[0-9]+ passed, [0-9]+ failed$' "$step_log"; }
 
 judge_hopper_cases() {

@@ -19,6 +19,17 @@ pack_program() {
   done < <(ldd "$from" | awk '$3 ~ /^\// { print $3 }' | grep -vE "$hosts_own")
 }
 
+# The Python package must be built for the GPU host's torch, so it travels as sources.
+pack_package() {
+  local library
+  library=$folder/lib/$(patchelf --print-soname "$build/libamaxis.so")
+  strip -o "$library" "$build/libamaxis.so"
+  patchelf --force-rpath --set-rpath "\$ORIGIN" "$library"
+  mkdir "$folder/package"
+  cd "$root" || return
+  cp --parents -r adapters src/amaxis/*/*.h pyproject.toml tests/python tests/fixtures "$folder/package/"
+}
+
 pack_files() {
   cd "$root" || return
   cp -r "$script" "$here/gpu_check" "$folder/"
@@ -64,13 +75,14 @@ pack() {
     esac
     shift
   done
-  build_programs "$architectures" "${targets[@]}"
+  build_programs "$architectures" "${targets[@]}" amaxis_shared
 
   folder=$root/gpu-check
   rm -rf "$folder"
   mkdir -p "$folder"/{bin,lib,tests}
   pack_program "$build/bin/amaxis$suffix" amaxis
   pack_program "$build/bin/amaxis-tests$suffix" amaxis-tests
+  pack_package
   pack_files
 
   size=$(du -sm --apparent-size "$folder" | cut -f 1)

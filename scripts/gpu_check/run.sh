@@ -151,7 +151,7 @@ unpack_wheels() {
 run() {
   local part
   for part; do
-    [[ $part =~ ^(rows|tests|peers|sanitizers)$ ]] || usage
+    [[ $part =~ ^(rows|tests|peers|package|sanitizers)$ ]] || usage
   done
   folder=$here
   [[ -f $folder/COMMIT ]] || folder=$(dirname "$here")/gpu-check

@@ -5,7 +5,7 @@ readonly attention_operators=attention,paged_attention,paged_mla
 
 # run_steps [PART...]
 run_steps() {
-  local parts=" ${*:-rows tests peers sanitizers} "
+  local parts=" ${*:-rows tests peers package sanitizers} "
   local amaxis=$folder/bin/amaxis tests=("$folder/bin/amaxis-tests" --gtest_brief=1)
   local check=("$amaxis" check --device cuda) bench=("$amaxis" bench --device cuda --kernels)
   local train=("$amaxis" train --recipe "$folder/configs/delayed.json" --steps 40 --sample 0)
@@ -21,7 +21,11 @@ run_steps() {
   step "devices" 30 judge_devices "$amaxis" devices
   cp "$step_log" "$scratch/devices"
   if wants rows || wants peers; then row_steps; fi
+  if wants peers || wants package; then unpack_wheels; fi
   if wants peers; then start_compiling_peers; fi
+  if wants package && can_build_package >/dev/null; then
+    start_compiler package "$here/gpu_check/build_package.sh" "$folder" "$scratch/site"
+  fi
   if wants tests; then
     training_steps
     mma_steps
@@ -30,6 +34,7 @@ run_steps() {
   fi
   if timed_out "our rows"; then own_rows "our rows: the rest" 40; fi
   if wants peers; then peer_steps; fi
+  if wants package; then package_steps; fi
   if wants sanitizers; then sanitizer_steps; fi
 }
 
@@ -112,7 +117,6 @@ tuning_steps() {
 # Some peers take minutes to compile, so idle cores fill the compilers' caches during the tests.
 start_compiling_peers() {
   local stage
-  unpack_wheels
   [[ -n $torch_site ]] || return 0
   # A GPU in such a mode serves one process at a time.
   [[ $(nvidia-smi --query-gpu=compute_mode --format=csv,noheader 2>&1) != Exclusive* ]] || return 0
@@ -135,6 +139,21 @@ peer_steps() {
   finish_compiler fla 60
   only_if has_python timed_step "peers: fla" 300 judge_peers \
     "${peers[@]}" --stage fla --row-limit $((180 * slowdown))
+}
+
+package_steps() {
+  local tests=(env "PATH=$folder/bin:$PATH" python3 -m pytest --quiet "$folder/package/tests/python")
+  local timing=(python3 "$folder/bench/converted_llama.py")
+  if [[ -f $folder/EMULATED ]]; then
+    tests+=(-k 'cpu and test_hooks')
+    timing+=(--small)
+  else
+    tests+=(-k cuda)
+    timing+=(--device cuda)
+  fi
+  finish_compiler package 120
+  only_if can_build_package has_time step "package: tests" 150 judge_pytest "${tests[@]}"
+  only_if can_build_package has_time timed_step "package: Llama" 240 judge_peers "${timing[@]}"
 }
 
 sanitizer_steps() {
@@ -161,7 +180,16 @@ has_python() { command -v python3 >/dev/null || ! echo "python3 is not installed
 has_hopper() {
   head -n 1 "$scratch/devices" | grep -q 'capability 9\.0' || ! echo "needs compute capability 9.0"
 }
-has_time() { (($(within 40) == 40 * slowdown)) || ! echo "too little time is left; use 'run sanitizers'"; }
+has_time() { (($(within 40) == 40 * slowdown)) || ! echo "too little time is left; run this part alone"; }
+can_build_package() {
+  local module
+  [[ -d $folder/package ]] || ! echo "the Python package was not packed" || return
+  command -v c++ >/dev/null || ! echo "c++ is not installed" || return
+  for module in torch transformers pytest; do
+    [[ -n $torch_site ]] && python3 -c "import importlib.util as util; assert util.find_spec('$module')" 2>/dev/null ||
+      ! echo "$module is not installed" || return
+  done
+}
 never_hung() { ! timed_out "Hopper $1:" || ! echo "Hopper $1 timed out"; }
 attention_runs() { has_hopper && never_hung attention; }
 experts_run() { has_hopper && never_hung experts; }

@@ -75,6 +75,15 @@ using Names = std::vector<std::string>;
 class SavedState : public DeviceTest {};
 AMAXIS_ON_EVERY_DEVICE(SavedState);
 
+TEST_P(SavedState, ALayerMayHaveBeenRenamed) {
+  Model saved(ctx(), kDelayed, "old");
+  saved.train(1, 2);
+  const Files files = {saved.save()};
+  Model model(ctx(), kDelayed, "new");
+  load_scaling_state(ctx(), model.layer, files, {.renamed = {{"old", "new"}}});
+  EXPECT_EQ(model.state(), saved.state());
+}
+
 TEST_P(SavedState, TenStepsEqualFiveSaveLoadFive) {
   const ScratchFolder folder;
   for (const LayerRecipe& recipe :

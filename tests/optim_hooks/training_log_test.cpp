@@ -47,6 +47,15 @@ TEST_F(TrainingLogFile, WritesEachFigureAndNullForWhatIsNotFinite) {
 )");
 }
 
+TEST_F(TrainingLogFile, AStepMayHaveANormAndNoLoss) {
+  TrainingLog log(folder_ / "log", {});
+  EXPECT_REFUSED(log.add_step({.step = 1, .has_loss = false}), "needs a gradient_norm");
+  log.add_step({.step = 1, .gradient_norm = 2, .has_loss = false});
+  const std::string line = "{\"step\": 1, \"gradient_norm\": 2}\n";
+  EXPECT_EQ(read(), line);
+  EXPECT_EQ(resumed(line), line + three_);
+}
+
 TEST_F(TrainingLogFile, HealthComesOnOneLineWithTheRecipe) {
   const Recipe recipe = Recipe::parse(R"({"overrides": [{"layers": "a  b", "margin": 3}]})");
   const RoleHealth role{

@@ -1,7 +1,10 @@
 """Small models, and a loop that trains them."""
 
+import itertools
+
 import torch
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import amaxis
 
@@ -104,9 +107,23 @@ def result_and_gradients(function, inputs):
 
 
 def assert_same_function(ours, theirs, inputs, tolerance=1e-5):
-    pairs = zip(result_and_gradients(ours, inputs), result_and_gradients(theirs, inputs), strict=True)
+    pairs = zip(
+        result_and_gradients(ours, inputs), result_and_gradients(theirs, inputs), strict=True
+    )
     errors = [relative_error(got, expected) for got, expected in pairs]
     assert all(error <= tolerance for error in errors), errors
+
+
+def memory_in_use(work, device):
+    """The bytes that `work` holds of torch's allocator, after each of its requests."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [
+        each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"
+    ]
+    own = [each for each in events if each.device_type().name.lower() == device.type]
+    own.sort(key=lambda event: event.start_ns())
+    return list(itertools.accumulate(event.nbytes() for event in own))
 
 
 def leaf(*shape, device="cpu", dtype=torch.float32):

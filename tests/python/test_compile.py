@@ -28,12 +28,11 @@ def test_one_graph_trains_as_the_eager_model_does(variant, device, tmp_path):
         run.hooks.log_to(tmp_path / "log")
         return run
 
-    counter = CompileCounterWithBackend("aot_eager")
-    options = {"fullgraph": True, "backend": counter, "dynamic": variant == "dynamic"}
+    options = {"fullgraph": True, "backend": "aot_eager", "dynamic": variant == "dynamic"}
     compiled, eager = run_of(partial(torch.compile, **options)), run_of(lambda model: model)
-    assert compiled.train(5) == eager.train(5)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert compiled.train(5) == eager.train(5)
     assert states_of(compiled.model) == states_of(eager.model)
-    assert counter.frame_count == 1
 
 
 def test_equal_blocks_share_one_graph():

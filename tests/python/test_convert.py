@@ -202,7 +202,9 @@ def test_a_hook_on_a_fused_part_is_still_called():
     run = Run(net())
     run.train(1)
     seen = []
-    hook = run.model.blocks[0].mlp.w1.register_forward_hook(lambda *call: seen.append(call[2].shape))
+    hook = run.model.blocks[0].mlp.w1.register_forward_hook(
+        lambda *call: seen.append(call[2].shape)
+    )
     run.train(2)
     assert seen == [(16, 48)] * 2
     assert states_of(run.model)["blocks.0.mlp.w1"].step == 2

@@ -16,7 +16,15 @@ LAYERS = {
     "NormLinear": lambda **o: nn.NormLinear(32, 24, bias=True, **o),
     "Mlp": lambda **o: nn.Mlp(32, 40, norm=True, gate="gelu", **o),
     "Attention": lambda **o: nn.Attention(
-        32, 4, kv_heads=2, sinks=True, head_norms=True, input_norm=True, output_gate=True, deterministic=True, **o
+        32,
+        4,
+        kv_heads=2,
+        sinks=True,
+        head_norms=True,
+        input_norm=True,
+        output_gate=True,
+        deterministic=True,
+        **o,
     ),
     "LatentAttention": lambda **o: nn.LatentAttention(
         32, 2, query_rank=8, rope=nn.Rope(yarn=nn.Yarn(4, 8)), deterministic=True, **LATENT, **o
@@ -84,7 +92,9 @@ def test_the_fused_layers_compute_their_formulas(device):
         torch.nn.init.normal_(parameter)
 
     def plain_normed():
-        return functional.linear(functional.rms_norm(x, [32], normed.norm, 0.5), normed.weight, normed.bias)
+        return functional.linear(
+            functional.rms_norm(x, [32], normed.norm, 0.5), normed.weight, normed.bias
+        )
 
     def plain_mlp():
         inner = functional.rms_norm(x, [32], mlp.norm, 1e-6)

@@ -67,7 +67,9 @@ def test_evaluation_leaves_training_as_it_is(mode, device):
     assert losses == Run(net(device=device)).train(4)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
 def test_a_copy_has_the_state_and_goes_its_own_way(duplicate, device):
     run = Run(net(device=device))
     run.train(3)

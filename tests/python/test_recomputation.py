@@ -1,10 +1,8 @@
-import itertools
 from functools import partial
 
 import pytest
 import torch
-from models import Run, batch, net, states_of
-from torch.profiler import ProfilerActivity, profile
+from models import Run, batch, memory_in_use, net, states_of
 from torch.utils.checkpoint import checkpoint
 
 
@@ -29,18 +27,9 @@ def test_it_is_bit_identical(recipe, reentrant, device):
 
 
 def peak_bytes(model, x):
-    """Of one forward and backward pass, by torch's own allocator."""
+    """Of a forward and a backward pass, after the first."""
     model(x).backward()
-    if x.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        model(x).backward()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        model(x).backward()
-    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return max(memory_in_use(lambda: model(x).backward(), x.device))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -62,7 +51,9 @@ def test_a_graph_can_be_kept():
 
 
 def test_offloading_by_copies_is_refused_by_name():
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved.detach().clone(), lambda x: x
+    ):
         loss = net()(batch(0))
     with pytest.raises(RuntimeError, match="cannot be offloaded"):
         loss.backward()

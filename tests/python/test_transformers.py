@@ -131,7 +131,6 @@ def test_an_export_loads_in_transformers(tmp_path):
     model = amaxis.convert(llama(tie_word_embeddings=True, num_key_value_heads=4), "delayed")
     report = amaxis.export(model, tmp_path / "fp8")
     assert (report.block_size, len(report.quantized), report.skipped) == (64, 14, [])
-    assert model.config.dtype in (None, torch.float32)
     loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "fp8", output_loading_info=True
     )

@@ -62,7 +62,8 @@ ExportSource read_model_folder(const fs::path& folder) {
     read_already.insert(fs::path(file->origin()).filename());
   }
   // A module's own state, such as the Python package's scaling state, would stop a server's loader.
-  std::erase_if(source.tensors, [](const auto& entry) { return entry.first.ends_with("._extra_state"); });
+  std::erase_if(source.tensors,
+                [](const auto& entry) { return entry.first.ends_with("._extra_state"); });
   gather_companions(folder, {}, read_already, source);
   std::ranges::sort(source.left_out);
   return source;

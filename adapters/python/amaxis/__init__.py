@@ -7,7 +7,7 @@ from . import _torch_version  # noqa: F401 (it must come before the extension)
 # isort: split
 from . import functional, nn
 from ._build import VERSION
-from ._C import Error
+from ._C import Error, describe
 from ._convert import convert, revert
 from ._export import ExportReport, export
 from ._hooks import StepHooks, StepResult
@@ -24,6 +24,7 @@ __all__ = [
     "StepHooks",
     "StepResult",
     "convert",
+    "describe",
     "export",
     "functional",
     "nn",

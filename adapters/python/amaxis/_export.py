@@ -32,7 +32,7 @@ def export(
     layers: Sequence[str] = (),
     keep: Sequence[str] = (),
 ) -> ExportReport | None:
-    """Makes a folder that transformers and vLLM load. The model is unchanged.
+    """Makes a folder that transformers and vLLM load. The weights are unchanged.
 
     Parameters that are not quantized get `dtype`. All ranks call this together; the first writes,
     and the others return None.
@@ -65,7 +65,7 @@ def _is_pretrained(module: torch.nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
+@torch.no_grad()
 def _whole_weights(model: Any, dtype: torch.dtype, keeps: bool) -> dict[str, torch.Tensor]:
     """On the CPU. Tied weights stay one tensor."""
     weights, copies = {}, {}

@@ -106,7 +106,7 @@ class Fp8Gather:
         # Loading a checkpoint or moving the model can give a parameter a new shard.
         root.register_forward_pre_hook(lambda *_: self._extend_shards(), prepend=True)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _extend_shards(self, replace: bool = False) -> None:
         for projection in self._projections:
             for position, place in enumerate(projection.places):
@@ -122,7 +122,7 @@ class Fp8Gather:
     def cast_all(self) -> None:
         self.cast([each for each in self._projections if each.float_type is not None])
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def cast(self, projections: list[_Projection]) -> None:
         """All ranks call this together."""
         if not projections:
@@ -131,7 +131,9 @@ class Fp8Gather:
         shards = [projection.shards()[end] for projection in projections for end in (0, -1)]
         amaxes = _amaxes(shards).view(-1, 2).amax(dim=1)
         self._ranks.all_reduce(amaxes, takes_max=True)
-        rounded = {kind: amaxes.to(kind).float() for kind in {each.float_type for each in projections}}
+        rounded = {
+            kind: amaxes.to(kind).float() for kind in {each.float_type for each in projections}
+        }
         with torch.inference_mode(False):
             for index, projection in enumerate(projections):
                 projection.cast(rounded[projection.float_type][index : index + 1])
@@ -140,7 +142,9 @@ class Fp8Gather:
 def _amaxes(shards: list[Tensor]) -> Tensor:
     """FP32. A NaN becomes an infinity, which a collective's max cannot lose."""
     distinct = [shard for shard in dict.fromkeys(shards) if shard.numel() > 0]
-    found = dict(zip(distinct, torch._foreach_norm(distinct, math.inf) if distinct else (), strict=True))
+    found = dict(
+        zip(distinct, torch._foreach_norm(distinct, math.inf) if distinct else (), strict=True)
+    )
     zero = shards[0].new_zeros(())
     amaxes = torch.stack([found.get(shard, zero) for shard in shards]).float()
     return amaxes.nan_to_num(nan=math.inf, posinf=math.inf)
@@ -163,9 +167,11 @@ def _is_sharded_by_rows(parameter: Tensor) -> bool:
 
 def _projections_of(layer: Layer, uses: Counter[int]) -> list[_Projection]:
     projections = []
-    for index, (places, state) in enumerate(zip(layer._gatherable(), layer.scaling_state().values())):  # noqa: B905
+    states = list(layer.scaling_state().values())
+    for index, places in enumerate(layer._gatherable()):
+        settings = states[index].settings
         parameters = [getattr(*place) for place in places]
-        if state.settings["scaling"] not in ("current", "delayed"):
+        if settings["scaling"] not in ("current", "delayed"):
             continue
         # Whatever else has a tied weight reads it as floats.
         if not all(_is_sharded_by_rows(each) and uses[id(each)] == 1 for each in parameters):
@@ -177,6 +183,6 @@ def _projections_of(layer: Layer, uses: Counter[int]) -> list[_Projection]:
                 stacklevel=5,
             )
             continue
-        code_type = _CODE_TYPES[state.settings["formats"]["weight"]]
+        code_type = _CODE_TYPES[settings["formats"]["weight"]]
         projections.append(_Projection(layer, index, places, code_type))
     return projections

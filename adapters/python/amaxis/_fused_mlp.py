@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -110,9 +109,14 @@ class FusedMlp(Layer):
         super()._turn_into(plain)
 
 
-@cache
+_fused_classes: dict[type, type[FusedMlp]] = {}
+
+
 def _fused_class(plain: type[torch.nn.Module]) -> type[FusedMlp]:
-    return type(f"Fused{plain.__name__}", (FusedMlp, plain), {"_plain_class": plain})
+    if plain not in _fused_classes:
+        name = f"Fused{plain.__name__}"
+        _fused_classes[plain] = type(name, (FusedMlp, plain), {"_plain_class": plain})
+    return _fused_classes[plain]
 
 
 def _new_fused(plain: type[torch.nn.Module]) -> FusedMlp:

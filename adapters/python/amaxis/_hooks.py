@@ -92,8 +92,8 @@ class StepHooks:
     def before_step(self, parameters: Iterable[Tensor], clip: float | None = None) -> StepResult:
         """The first half of `step`. Do not step the optimizer if the result says `skipped`."""
         self._follow_model()
-        gradients = self._ranks.local_gradients(parameters)
-        self._verdict = StepResult(*self._core.before_step(*gradients, clip or 0.0))
+        gradients, copies = self._ranks.local_gradients(parameters)
+        self._verdict = StepResult(*self._core.before_step(gradients, copies, clip or 0.0))
         return self._verdict
 
     def after_step(self, *, loss: Tensor | float | None = None) -> None:
@@ -116,7 +116,9 @@ class StepHooks:
                 "attach: the hooks have an optimizer already, and must run once for each step; "
                 "call hooks.step with a list of optimizers"
             )
-        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # as accelerate wraps it
+        while isinstance(
+            getattr(optimizer, "optimizer", None), Optimizer
+        ):  # as accelerate wraps it
             optimizer = optimizer.optimizer
         hidden: dict[Tensor, Tensor] = {}
 
@@ -200,7 +202,9 @@ class StepHooks:
         members = [layer for layer in self._layers if layer not in idle]
         devices = {layer._layout()[1] for layer in members} or {situation[0]}
         if len(devices) > 1:
-            raise _C.Error(f"StepHooks: the layers are on several devices: {sorted(map(str, devices))}")
+            raise _C.Error(
+                f"StepHooks: the layers are on several devices: {sorted(map(str, devices))}"
+            )
         self._device = devices.pop()
         all_reduce = self._ranks.all_reduce if self._ranks.size > 1 else None
         cores = [layer._prepared_core() for layer in members]
@@ -230,7 +234,9 @@ def _name_apart(places: dict[Layer, str]) -> None:
             continue
         before = [state.settings for state in layer.scaling_state().values()]
         layer._replace_core(place, layer.get_extra_state())
-        if name is not None and before != [each.settings for each in layer.scaling_state().values()]:
+        if name is not None and before != [
+            each.settings for each in layer.scaling_state().values()
+        ]:
             layer._replace_core(name, layer.get_extra_state())
             raise _C.Error(
                 f"StepHooks: several layers are called {name!r}, and the recipe gives {place!r} "

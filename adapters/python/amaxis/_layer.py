@@ -58,7 +58,14 @@ class Layer(torch.nn.Module):
 
     #: FSDP sets this on the modules whose parameters it frees between calls.
     _is_fsdp_managed_module = False
-    _OWN_ATTRIBUTES = ("recipe", "layer_name", "_kind", "_options", "_core", "_handle")
+    _OWN_ATTRIBUTES: tuple[str, ...] = (
+        "recipe",
+        "layer_name",
+        "_kind",
+        "_options",
+        "_core",
+        "_handle",
+    )
 
     recipe: Recipe
     layer_name: str | None

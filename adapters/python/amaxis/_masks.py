@@ -20,7 +20,7 @@ class Packing(NamedTuple):
 
 
 def packing_of(mask: Tensor, batch: int) -> Packing:
-    """`mask` is [batch or 1, 1, queries, keys]: booleans, or the floats that are added to scores."""
+    """`mask` is [batch or 1, 1, queries, keys]: booleans, or floats to add to the scores."""
     if mask.dim() != 4 or mask.size(1) != 1:
         raise _C.Error(f"attention: expected one mask for all heads, got shape {list(mask.shape)}")
     sees = _as_booleans(mask[:, 0])

@@ -31,7 +31,7 @@ def _spread(values: Sequence[Any], places: Sequence[bool]) -> list[Any]:
     return [next(remaining) if is_taken else None for is_taken in places]
 
 
-@torch.library.custom_op("amaxis::backward", mutates_args=())  # type: ignore[untyped-decorator]
+@torch.library.custom_op("amaxis::backward", mutates_args=())
 def _backward(
     upstream: list[Tensor],
     tape: Tensor,
@@ -52,7 +52,7 @@ def _is_part(tensor: Tensor) -> bool:
     return bool(tensor.untyped_storage().nbytes() > tensor.nbytes)
 
 
-@_backward.register_fake  # type: ignore[untyped-decorator]
+@_backward.register_fake
 def _gradients_like(
     upstream: list[Tensor],
     tape: Tensor,
@@ -72,9 +72,9 @@ def _gradients_like(
 class Operator:
     """`run(inputs, *options)`, whose `inputs` are the tensors that can get gradients.
 
-    `options` is their part of the schema, and `results_like` takes `run`'s arguments and gives empty
-    results. The first `autocasts` inputs follow autocast. The backward pass reads the inputs in
-    `rereads` where they are, and with `rereads_result` the first result too.
+    `options` is their part of the schema, and `results_like` takes `run`'s arguments and gives
+    empty results. The first `autocasts` inputs follow autocast. The backward pass reads the inputs
+    in `rereads` where they are, and with `rereads_result` the first result too.
     """
 
     def __init__(

@@ -1,14 +1,15 @@
 """A batch's structure, validated once and kept on the device for all layers to share."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from . import _C
 
-Integers = Sequence[int] | Tensor
-Device = torch.device | str
+Integers: TypeAlias = Sequence[int] | Tensor
+Device: TypeAlias = torch.device | str
 
 
 def _as_list(values: Integers) -> list[int]:

@@ -25,7 +25,7 @@ class Ranks:
             operation = dist.ReduceOp.MAX if takes_max else dist.ReduceOp.SUM
             dist.all_reduce(values, operation, self._group)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def local_gradients(self, parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's parts of the gradients, and those of them that another rank's norm counts."""
         gradients, counted_elsewhere = [], []

@@ -22,7 +22,7 @@ class Recipe:
     """Settings for all layers, and overrides by layer name. See docs/recipes.md."""
 
     def __init__(self, source: RecipeSource) -> None:
-        """`source` is a shipped recipe's name, the path of a JSON file, or its contents as a dict."""
+        """`source` is a shipped recipe's name, a JSON file's path, or its contents as a dict."""
         if isinstance(source, Recipe):
             self._core: _C.Recipe = source._core
             return

@@ -50,8 +50,8 @@ def attend(
     """From [batch, heads, length, size] to [batch, length, heads, size]."""
     if dropout or others.get("position_bias") is not None or others.get("head_mask") is not None:
         raise _C.Error(
-            "attention: there is no dropout, position bias or head mask; set attention_dropout to 0, "
-            'or use attn_implementation="sdpa"'
+            "attention: there is no dropout, position bias or head mask; set attention_dropout to "
+            '0, or use attn_implementation="sdpa"'
         )
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
     if attention_mask is None:

@@ -44,7 +44,8 @@ Visibility visibility_of(const OptionalTensor& queries, const OptionalTensor& ke
 
 at::Tensor make_visibility(const at::Tensor& queries, const at::Tensor& keys,
                            std::string_view causal, std::int64_t window) {
-  return nn::make_handle(std::make_shared<Visibility>(visibility_of(queries, keys, causal, window)));
+  return nn::make_handle(
+      std::make_shared<Visibility>(visibility_of(queries, keys, causal, window)));
 }
 
 // `plan` is the queries' SequencePlan, or a whole Visibility.
@@ -94,7 +95,8 @@ Tensors run_cross_entropy(const Tensors& inputs, const at::Tensor& targets,
                           const OptionalTensor& token_weights, std::optional<float> scale,
                           std::int64_t ignore_index, float softcap, float z_loss) {
   const TensorView weights = nn::view_of(token_weights.value_or(at::Tensor()));
-  return {nn::cross_entropy(inputs.at(0), targets, {scale, ignore_index, softcap, z_loss, weights})};
+  return {
+      nn::cross_entropy(inputs.at(0), targets, {scale, ignore_index, softcap, z_loss, weights})};
 }
 
 }  // namespace

@@ -108,9 +108,10 @@ Tensors on_loan(const OptionalTensors& inputs, const OptionalTensors& codes,
 Tensors run_forward(const OptionalTensors& inputs, const OptionalTensors& codes,
                     const at::Tensor& handle, bool is_transient, bool training,
                     const OptionalTensor& structure) {
-  return on_loan(inputs, codes, handle, is_transient, training, [&](Core& core, const at::Tensor& x) {
-    return core.any.forward(x, structure.value_or(at::Tensor()));
-  });
+  return on_loan(inputs, codes, handle, is_transient, training,
+                 [&](Core& core, const at::Tensor& x) {
+                   return core.any.forward(x, structure.value_or(at::Tensor()));
+                 });
 }
 
 Tensors run_head(const OptionalTensors& inputs, const at::Tensor& handle, bool is_transient,
@@ -144,22 +145,39 @@ void bind_layers(py::module_& module) {
       .def("handle", [](const std::shared_ptr<Core>& core) { return nn::make_handle(core); })
       .def("take_parameters", &take_parameters)
       .def("prepare", &prepare, WithoutGil())
-      .def("release", [](Core& core) { nn::Loan::take_back(*core.any.owner); }, WithoutGil())
+      .def(
+          "release", [](Core& core) { nn::Loan::take_back(*core.any.owner); }, WithoutGil())
       .def("read_state", &read_state)
-      .def("save_state", [](Core& core) { return core.state.save(); }, WithoutGil())
-      .def("load_state", [](Core& core, const at::Tensor& bytes) { core.state.load(bytes); }, WithoutGil())
+      .def(
+          "save_state", [](Core& core) { return core.state.save(); }, WithoutGil())
+      .def(
+          "load_state", [](Core& core, const at::Tensor& bytes) { core.state.load(bytes); },
+          WithoutGil())
       .def("reset_state", &reset_state, WithoutGil())
-      .def("has_cast_shard",
-           [](Core& core, std::size_t projection) {
-             core.state.follow_saved_tensor();
-             return core.state.has_cast_shard(projection);
-           },
-           WithoutGil())
+      .def(
+          "has_cast_shard",
+          [](Core& core, std::size_t projection) {
+            core.state.follow_saved_tensor();
+            return core.state.has_cast_shard(projection);
+          },
+          WithoutGil())
       .def("cast_shard", &cast_shard, WithoutGil())
-      .def("balance_loss", [](Core& core) { return module_of<nn::MoeImpl>(core).balance_loss(); }, WithoutGil())
-      .def("set_loss_scale", [](Core& core, float scale) { module_of<nn::MoeImpl>(core).set_loss_scale(scale); }, WithoutGil())
-      .def("choice_bias", [](Core& core) { return module_of<nn::MoeImpl>(core).choice_bias(); }, WithoutGil())
-      .def("set_choice_bias", [](Core& core, const at::Tensor& bias) { module_of<nn::MoeImpl>(core).set_choice_bias(bias); }, WithoutGil());
+      .def(
+          "balance_loss", [](Core& core) { return module_of<nn::MoeImpl>(core).balance_loss(); },
+          WithoutGil())
+      .def(
+          "set_loss_scale",
+          [](Core& core, float scale) { module_of<nn::MoeImpl>(core).set_loss_scale(scale); },
+          WithoutGil())
+      .def(
+          "choice_bias", [](Core& core) { return module_of<nn::MoeImpl>(core).choice_bias(); },
+          WithoutGil())
+      .def(
+          "set_choice_bias",
+          [](Core& core, const at::Tensor& bias) {
+            module_of<nn::MoeImpl>(core).set_choice_bias(bias);
+          },
+          WithoutGil());
   module.def("layer", &run_forward);
   module.def("linear_cross_entropy", &run_head);
 }

@@ -56,9 +56,9 @@ PYBIND11_MODULE(_C, module) {
   bind_recipe(module);
   module.def("record", &record);
   module.def("replay", &amaxis::nn::Recorder::replay, WithoutGil());
-  module.def("describe", [](at::Device device) {
-    return amaxis::nn::current_context(device).describe();
-  });
+  module.def(
+      "describe", [](at::Device device) { return amaxis::nn::current_context(device).describe(); },
+      "The device and amaxis's kernels for it, in one line.");
   bind_functions(module);
   bind_layers(module);
   bind_step(module);

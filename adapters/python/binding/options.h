@@ -16,7 +16,8 @@ Enum named(std::string_view option, std::string_view given,
            std::initializer_list<std::string_view> names) {
   const auto* const found = std::ranges::find(names, given);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  throw Error(c10::str(option, ": expected one of ", c10::Join(", ", names), ", got '", given, "'"));
+  throw Error(
+      c10::str(option, ": expected one of ", c10::Join(", ", names), ", got '", given, "'"));
 }
 
 inline Causal causal_named(std::string_view name) {

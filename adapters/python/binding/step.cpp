@@ -86,7 +86,8 @@ void bind_step(py::module_& module) {
   py::class_<Hooks>(module, "Hooks")
       .def(py::init(&make_hooks))
       .def("before_step", &before_step, WithoutGil())
-      .def("after_step", [](Hooks& self) { self.hooks.after_step(); }, WithoutGil())
+      .def(
+          "after_step", [](Hooks& self) { self.hooks.after_step(); }, WithoutGil())
       .def("measure_health", &measure_health, WithoutGil());
   py::class_<TrainingLog>(module, "Log")
       .def(py::init([](const std::filesystem::path& path, const Recipe& recipe,

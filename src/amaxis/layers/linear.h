@@ -71,15 +71,16 @@ class AMAXIS_API Linear final : public Layer {
   void weights_replaced(Context& ctx);
 
   /// The same weights now live elsewhere, perhaps in another float type. Keeps the scaling state,
-  /// and moves it if `ctx` is on another device. `weight` may also be all ranks' `cast_shard` codes.
+  /// and moves it if `ctx` is on another device. `weight` may also be all ranks' `cast_shard`
+  /// codes.
   void rebind(Context& ctx, const TensorView& weight, const TensorView& bias = {});
 
   /// Recasts the master weights now, as `StepHooks::after_step` does for all its layers.
   void refresh_weight(Context& ctx);
 
   /// For ranks that gather the weight in FP8, under `current` or `delayed` scaling. Writes the
-  /// `codes` that `rows` [any, in] have in the whole weight, whose largest magnitude is `amax`, FP32
-  /// [1]. See docs/ranks.md.
+  /// `codes` that `rows` [any, in] have in the whole weight, whose largest magnitude is `amax`,
+  /// FP32 [1]. See docs/ranks.md.
   void cast_shard(Context& ctx, const TensorView& rows, const TensorView& amax,
                   const TensorView& codes);
   /// Whether that was called since the weight last changed, so that gathered codes can be used.

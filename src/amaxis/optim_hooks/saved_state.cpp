@@ -37,7 +37,7 @@ void check_layers(const Context& ctx, std::string_view call, ScaledWeights layer
 }
 
 std::map<std::string, FoundLayer> read_files(std::span<const TensorFile> files,
- const LoadOptions& options) {
+                                             const LoadOptions& options) {
   std::map<std::string, FoundLayer> found;
   for (const TensorFile& file : files) {
     if (options.partial && !has_scaling_state(file)) continue;

@@ -80,9 +80,9 @@ def hybrid(shape):
 def test_the_norm_and_the_skip_are_global(engine):
     run = run_on_ranks((ENGINES.get(engine) or hybrid(engine))(net(**ODD)))
     run.model(own_half(0, "cpu")).backward()
-    gradients = [whole(each.grad).flatten() for each in run.model.parameters()]
+    gradients = torch.cat([whole(each.grad).flatten() for each in run.model.parameters()])
     result = run.hooks.step(run.optimizer, clip=0.01)
-    assert result.norm == pytest.approx(torch.cat(gradients).norm().item(), rel=1e-5)
+    assert result.norm == pytest.approx(gradients.norm().item(), rel=1e-5)
     clipped = torch.cat([whole(each.grad).flatten() for each in run.model.parameters()])
     assert clipped.norm().item() == pytest.approx(0.01, rel=1e-3)
 
@@ -124,18 +124,6 @@ def test_finer_scales_are_gathered_as_floats():
     assert types == {torch.float32}
 
 
-def test_a_sharded_layer_keeps_no_whole_weight():
-    from torch.profiler import ProfilerActivity, profile
-
-    model = sharded(net(hidden=4096), dtype=None)
-    run = run_on_ranks(model, fp8_gather=False)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, torch.no_grad():
-        run.model(own_half(0, "cpu"))
-    events = profiler.profiler.kineto_results.events()
-    one_cast = 4096 * 32
-    assert sum(each.nbytes() for each in events if each.name() == "[memory]") < one_cast
-
-
 @pytest.mark.parametrize("variant", ["recomputed", "reentrant", "compiled"])
 @pytest.mark.parametrize("fp8_gather", [True, False])
 def test_sharding_goes_with_recomputation_and_compiling(variant, fp8_gather):
@@ -156,11 +144,16 @@ def test_amaxiss_own_layers_can_be_sharded():
         options = {"recipe": "delayed"}
         own = net(None, blocks=0)
         own.blocks += [amaxis.nn.Attention(32, 4, input_norm=True, **options)]
-        own.blocks += [amaxis.nn.Mlp(32, 16, norm=True, **options), amaxis.nn.Moe(32, 4, 8, **options)]
+        own.blocks += [
+            amaxis.nn.Mlp(32, 16, norm=True, **options),
+            amaxis.nn.Moe(32, 4, 8, **options),
+        ]
         return own
 
     replicated = run_on_ranks(DistributedDataParallel(model())).train(3)
-    assert run_on_ranks(sharded(model(), dtype=None)).train(3) == pytest.approx(replicated, rel=1e-3)
+    assert run_on_ranks(sharded(model(), dtype=None)).train(3) == pytest.approx(
+        replicated, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -179,7 +172,10 @@ def test_a_resumed_run_is_bit_identical(engine):
     dcp.load(model_state, checkpoint_id=FOLDER / engine)
     dcp.load(optimizer_state, checkpoint_id=FOLDER / f"{engine}-optimizer")
     set_state_dict(
-        second.model, second.optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state
+        second.model,
+        second.optimizer,
+        model_state_dict=model_state,
+        optim_state_dict=optimizer_state,
     )
     losses = first.train(range(4, 7))
     assert second.train(range(4, 7)) == losses

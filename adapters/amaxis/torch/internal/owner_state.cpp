@@ -70,7 +70,8 @@ void OwnerState::load(const at::Tensor& bytes) {
     options.renamed[saved.name] = owner_.layer_name_ + saved.name.substr(saved_name->second.size());
   }
   owner_.release();
-  load_scaling_state(current_context(owner_.device_), *owner_.layer(), std::span(&file, 1), options);
+  load_scaling_state(current_context(owner_.device_), *owner_.layer(), std::span(&file, 1),
+                     options);
 }
 
 void OwnerState::reset() {

@@ -80,7 +80,7 @@ class WeightRows {
   std::deque<Projection> projections_;
   std::deque<Experts> experts_;
   const ScaledWeight* first_weight_ = nullptr;  // tells whether the layer's weights are released
-  std::vector<NamedTensor> watched_;  // those that no Linear watches
+  std::vector<NamedTensor> watched_;            // those that no Linear watches
   WeightWatch watch_;
 };
 

@@ -95,7 +95,8 @@ struct Projection : ScaledWeight {
     const auto check = begin(ctx, "refresh_weight");
     weights_changed();
     steps.is_refreshed_by_loop = true;
-    if (!released && !is_gathered()) products.weight_cache.refresh(ctx, products.state, batch, hint);
+    if (!released && !is_gathered())
+      products.weight_cache.refresh(ctx, products.state, batch, hint);
   }
 
   void weights_replaced(Context& ctx) {
