@@ -96,7 +96,7 @@ struct TilePair {
   Span keys;
 };
 
-// P and dS of one pair of tiles, with zeros for hidden pairs and padding.
+// P and dS of one pair of tiles.
 template <int Rows, int Keys, int Warps>
 struct Differentiated {
   using Tile = BlockTile<Rows, Keys, Warps>;
@@ -126,8 +126,25 @@ struct Differentiated {
       differentiate_row(held, own_terms[held], ScoreTransform<W::kCapped>(in),
                         W::kLatent ? in.scale : 1.0f);
     });
+  }
+
+  // Puts zeros for hidden pairs and padding. `all_visible` comes from a span that the block finds
+  // once. visible_keys(row of the tile) is called only where there is something to clear.
+  template <class VisibleKeys>
+  __device__ __forceinline__ void clear_hidden(const TilePair& pair, bool all_visible,
+                                               VisibleKeys visible_keys) {
     const bool whole = pair.rows.size() == Rows && pair.keys.size() == Keys;
-    if (!whole || !pair.segment.keys_seen_by_all(pair.rows).contains(pair.keys)) clear_hidden(pair);
+    if (!Tile::is_active() || (whole && all_visible)) return;
+    unrolled<Share::kHeldRows>([&](int held) {
+      const int row = row_of(held);
+      const Span seen = row < pair.rows.size() ? visible_keys(row) & pair.keys : Span{};
+      const Span visible = seen.counted_from(pair.keys.begin + Tile::first_column());
+      const auto clear = [&](float& value, int key) {
+        value = visible.contains(key) ? value : 0.0f;
+      };
+      weights.share.for_each_in_row(held, clear);
+      dscores.share.for_each_in_row(held, clear);
+    });
   }
 
  private:
@@ -145,19 +162,6 @@ struct Differentiated {
       const float shaped = transform.shape(weight);
       weight = transform.weight(shaped, terms.lse);
       dscore = transform.backward(weight, shaped) * (dscore - terms.delta) * gradient_scale;
-    });
-  }
-
-  __device__ __forceinline__ void clear_hidden(const TilePair& pair) {
-    unrolled<Share::kHeldRows>([&](int held) {
-      const int row = pair.rows.begin + row_of(held);
-      const Span seen = row < pair.rows.end ? pair.segment.visible_keys(row) & pair.keys : Span{};
-      const Span visible = seen.counted_from(pair.keys.begin + Tile::first_column());
-      const auto clear = [&](float& value, int key) {
-        value = visible.contains(key) ? value : 0.0f;
-      };
-      weights.share.for_each_in_row(held, clear);
-      dscores.share.for_each_in_row(held, clear);
     });
   }
 };

@@ -24,6 +24,7 @@ struct KeyGradients {
       StagedTile<kKeys, W::kKey> results;
     };
     Assignment work;
+    Span unmasked;  // the rows that see all the block's keys
   };
 
   BlockTile<kKeys, W::kKey, Shape::kWarps> dk;
@@ -93,6 +94,13 @@ __device__ __forceinline__ void emit_gradients(const flash::BackwardJob& job,
   emit_gradient(block.dv, job.gradients.v, 1.0f);
 }
 
+// `keys` is not empty.
+__device__ __forceinline__ Span rows_seeing_all(const Segment& segment, Span keys) {
+  const auto has_last = [&](int row) { return segment.visible_keys(row).end >= keys.end; };
+  const auto lacks_first = [&](int row) { return segment.visible_keys(row).begin > keys.begin; };
+  return {first_where(segment.rows().end, has_last), first_where(segment.rows().end, lacks_first)};
+}
+
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     key_gradients_kernel(flash::BackwardJob job, const RowTerms* terms, float* dq_sums) {
@@ -100,9 +108,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const flash::Operands& in = job.in;
   auto& inputs = shared_as<typename Block::Shared>().inputs;
   Assignment& work = shared_as<typename Block::Shared>().work;
+  Span& unmasked = shared_as<typename Block::Shared>().unmasked;
   const auto [segment, own_keys] = flash::key_share(in.layout, blockIdx.x, Block::kKeys);
   if (own_keys.empty()) return;
   const Span seen = own_keys & segment.seen_keys();
+  if (threadIdx.x == 0 && !seen.empty()) unmasked = rows_seeing_all(segment, seen);
   work.publish(segment, segment.rows_seeing(seen), seen);
   if (!seen.empty()) inputs.keys.template start_loading<Shape::kThreads>(in, segment, seen);
 
@@ -115,8 +125,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   };
   Block block;
   pipeline<Shape::kStages>(work.rows.tiles(Block::kRows), start, [&](int tile, int stage) {
+    const TilePair tiles = pair(tile);
+    const bool all_visible = unmasked.contains(tiles.rows);
     Differentiated<Block::kRows, Block::kKeys, Shape::kWarps> found(
-        in, terms, pair(tile), inputs.rows[stage], inputs.keys);
+        in, terms, tiles, inputs.rows[stage], inputs.keys);
+    found.clear_hidden(tiles, all_visible,
+                       [&](int row) { return tiles.segment.visible_keys(tiles.rows.begin + row); });
     found.weights.store(inputs.weights);
     found.dscores.store(inputs.dscores);
     __syncthreads();

@@ -16,9 +16,12 @@ struct QueryGradients {
     KeyTiles<T, W, kKeys> keys[Shape::kStages];
     SharedTile<T, kRows, kKeys> dscores;
   };
-  union Shared {
-    Inputs inputs;
-    StagedTile<kRows, W::kKey> results;
+  struct Shared {
+    union {
+      Inputs inputs;
+      StagedTile<kRows, W::kKey> results;
+    };
+    Span visible[kRows];  // the keys that each row sees
   };
 
   BlockTile<kRows, W::kKey, Shape::kWarps> dq;
@@ -45,7 +48,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   if (rows.empty()) return;
   const Span keys = segment.keys_seen_by_any(rows);
 
-  auto& inputs = shared_as<typename Block::Inputs>();
+  auto& inputs = shared_as<typename Block::Shared>().inputs;
+  Span* const visible = shared_as<typename Block::Shared>().visible;
+  static_assert(Block::kRows <= Shape::kThreads);
+  const int own_row = static_cast<int>(threadIdx.x);
+  if (own_row < rows.size()) visible[own_row] = segment.visible_keys(rows.begin + own_row);
+  const Span unmasked = segment.keys_seen_by_all(rows);
   inputs.rows.template start_loading<Shape::kThreads>(job, segment, rows);
   Block block;
   const auto start = [&](int tile, int stage) {
@@ -56,6 +64,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     const TilePair pair{segment, rows, keys.tile(tile, Block::kKeys)};
     Differentiated<Block::kRows, Block::kKeys, Shape::kWarps> found(in, terms, pair, inputs.rows,
                                                                     inputs.keys[stage]);
+    found.clear_hidden(pair, unmasked.contains(pair.keys), [&](int row) { return visible[row]; });
     found.dscores.store(inputs.dscores);
     __syncthreads();
     block.add(inputs, inputs.keys[stage]);

@@ -46,8 +46,7 @@ void check_mask(const Check& check, const AttentionOptions& options, Layout& lay
     check.refuse("window", "none without a causal mask", std::to_string(window));
   }
   layout.causal = options.causal;
-  layout.window = static_cast<int>(std::min(window, kMaxSequenceRows));
-  if (window >= 0) layout.pages.reach = layout.window + 1;
+  if (window >= 0) layout.reach = static_cast<int>(std::min(window, kMaxSequenceRows)) + 1;
 }
 
 SoftCap check_softcap(const Check& check, float softcap, float scale) {

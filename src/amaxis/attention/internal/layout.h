@@ -39,16 +39,8 @@ struct Pages {
   const std::int32_t* table = nullptr;  // [sequences, table_width]; null for dense attention
   std::int64_t table_width = 0;
   Divider page_size;
-  // The most keys that a query sees. Unlike the layout's window it needs no test for none, which
-  // would put branches into the inner loops of all calls.
-  int reach = INT32_MAX;
   const std::int32_t* query_index = nullptr;   // each query's token in the caller's tensors
   const std::int32_t* query_length = nullptr;  // how many keys each sees under a causal mask
-
-  AMAXIS_PORTABLE Span visible_keys(std::int64_t query) const {
-    const int end = query_length[query];
-    return Span{end - reach, end} & Span{0, end};
-  }
 };
 
 struct Layout {
@@ -57,9 +49,12 @@ struct Layout {
   int kv_heads = 1;
   Divider group;  // query heads for each of them
   Causal causal = Causal::none;
-  int window = -1;
+  // The most keys that a query sees: its window and one more. No window is the largest reach, so
+  // that the kernels' inner loops need no test for one.
+  int reach = INT32_MAX;
   Pages pages;
 
+  bool has_window() const { return reach < INT32_MAX; }
   AMAXIS_PORTABLE bool is_paged() const { return pages.table != nullptr; }
   AMAXIS_PORTABLE std::int64_t rows() const { return queries.tokens * group.divisor() * kv_heads; }
   AMAXIS_PORTABLE int heads() const { return group.divisor() * kv_heads; }
@@ -72,7 +67,7 @@ struct Layout {
   std::int64_t longest_segment() const { return queries.longest * group.divisor(); }
   /// How many keys a sequence's queries see together, at most if they are consecutive.
   std::int64_t longest_visible() const {
-    return window < 0 ? keys.longest : std::min(keys.longest, window + queries.longest);
+    return std::min(keys.longest, queries.longest + reach - 1);
   }
 };
 
@@ -137,12 +132,9 @@ class Segment {
   AMAXIS_PORTABLE Span visible_keys(int row) const {
     const int query = layout_.group.quotient(row);
     if (layout_.causal == Causal::none) return keys();
-    if (layout_.is_paged()) return layout_.pages.visible_keys(own_.first_query + query);
-    const int diagonal =
-        layout_.causal == Causal::top_left ? query : query + own_.keys - own_.queries;
-    const int end = diagonal < 0 ? 0 : diagonal < own_.keys ? diagonal + 1 : own_.keys;
-    const bool windowed = layout_.window >= 0 && end > layout_.window;
-    return {windowed ? end - 1 - layout_.window : 0, end};
+    const int end = causal_end(query);
+    const int first = end - layout_.reach;
+    return {first > 0 ? first : 0, end};
   }
 
   /// These two take at least one row.
@@ -166,6 +158,14 @@ class Segment {
   }
 
  private:
+  // How many keys a causal mask lets a query see.
+  AMAXIS_PORTABLE int causal_end(int query) const {
+    if (layout_.is_paged()) return layout_.pages.query_length[own_.first_query + query];
+    const int diagonal =
+        layout_.causal == Causal::top_left ? query : query + own_.keys - own_.queries;
+    return diagonal < 0 ? 0 : diagonal < own_.keys ? diagonal + 1 : own_.keys;
+  }
+
   const Layout& layout_;
   Extents own_;
 };
