@@ -93,6 +93,15 @@ class KernelRules(unittest.TestCase):
         ):
             self.assertEqual(check(HOPPER, good, messages=f"{message}\n"), f"{HOPPER}: {message}")
 
+    def test_the_inner_loop_is_the_shortest_with_products_and_exponentials(self) -> None:
+        wait = "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [R2], R3", "@!P0 BRA 0x20"
+        tiles = WGMMA, *wait, "MUFU.EX2 R4, R4", "@P1 BRA P2, 0x10"
+        (kernel,) = parse_listing(listing(TMA, *tiles, "@P3 BRA 0x0", "BRA 0x80", "EXIT"))
+        self.assertEqual(kernel.inner_loop.total(), len(tiles))
+        self.assertEqual(kernel.inner_loop["BRA"], 2)
+        (straight,) = parse_listing(listing(WGMMA, "MUFU.EX2 R4, R4", "EXIT"))
+        self.assertEqual(straight.inner_loop.total(), 0)
+
     def test_names_lose_their_namespaces(self) -> None:
         name = "amaxis::cuda::(anonymous namespace)::norm_kernel<amaxis::cuda::Packet<float>, 8>"
         self.assertEqual(short_name(name), "norm_kernel<Packet<float>, 8>")
