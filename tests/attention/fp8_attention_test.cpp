@@ -193,6 +193,54 @@ TEST_P(Fp8Attention, ANanCodeOrScaleReachesItsOwnRowsOnly) {
   }
 }
 
+// With one key, the output is its value and the log-sum-exp its score. Each head starts at another
+// code, and the width has whole pairs of vectors, a single one and a part of one on some target.
+TEST_P(Fp8Attention, DecodingWidensEveryCodeExactly) {
+  constexpr int kCodes = 256;
+  constexpr int kWidth = 59;
+  constexpr float kScale = 0.25f;
+  std::vector<std::uint8_t> k_codes(kCodes * kWidth, 0);
+  std::vector<std::uint8_t> v_codes(k_codes.size());
+  for (int i = 0; i < kCodes * kWidth; ++i) {
+    const int head = i / kWidth;
+    if (i % kWidth == head % kWidth) k_codes[i] = static_cast<std::uint8_t>(head);
+    v_codes[i] = static_cast<std::uint8_t>(head + i % kWidth);
+  }
+  const auto cache_of = [&](std::vector<std::uint8_t>& codes) {
+    Tensor cache(ctx(), e4m3, {1, 1, kCodes, kWidth});
+    copy(ctx(), TensorView(codes.data(), e4m3, Device::cpu(), cache.shape()), cache);
+    return cache;
+  };
+  const auto value_of = [](int code) {
+    const int exponent = code >> 3 & 15;
+    const auto significand = static_cast<float>((exponent > 0 ? 8 : 0) + (code & 7));
+    const float magnitude = std::ldexp(significand, std::max(exponent, 1) - 10);
+    return (code & 127) == 127 ? NAN : (code < 128 ? kScale : -kScale) * magnitude;
+  };
+  const Tensor k = cache_of(k_codes);
+  const Tensor v = cache_of(v_codes);
+  const Tensor scales = tensor(std::vector<float>(kCodes, kScale), f32, {1, 1, kCodes});
+  const Tensor q = tensor(std::vector<float>(k_codes.size(), 1.0f), f32, {1, kCodes, kWidth});
+  const Tensor out = poisoned(f32, q.shape());
+  const Tensor lse = poisoned(f32, {1, kCodes});
+  const PagedPlan plan(ctx(), HostBatch{1, 1, {0}, 1, {1}, {0}, {0}});
+  paged_attention(ctx(), plan, {q, k, v}, {out, lse},
+                  {.scale = 1.0f, .cache_scales = {scales, scales}});
+
+  const std::vector<float> scores = floats(lse);
+  const std::vector<float> values = floats(out);
+  for (int head = 0; head < kCodes; ++head) {
+    const float score = value_of(head);
+    ASSERT_EQ(std::isnan(scores[head]), std::isnan(score)) << head;
+    if (std::isnan(score)) continue;
+    EXPECT_NEAR(scores[head], score, 1e-6f * std::abs(score)) << head;
+    for (int i = head * kWidth; i < (head + 1) * kWidth; ++i) {
+      const float value = value_of(v_codes[i]);
+      ASSERT_TRUE(std::isnan(value) ? std::isnan(values[i]) : values[i] == value) << i;
+    }
+  }
+}
+
 TEST_P(Fp8Attention, NothingToSeeGivesZeros) {
   const HostBatch no_pages{0, 4, {}, 0, {0}, {0, 0}, {0, 5}};
   for (const HostBatch& batch : {make_batch(4, {}), make_batch(4, {{0, 9}}), no_pages}) {
@@ -265,6 +313,40 @@ TEST_P(Fp8Attention, SaysWhyACallMissesTheTensorCores) {
             "a size, stride or address of codes is no multiple of 16");
   EXPECT_EQ(choice(64, true).passed_over.back().reason,
             "backward dequantizes an FP8 cache to FP32");
+}
+
+TEST_P(Fp8Attention, TheQueryNamesTheFamilyThatRuns) {
+  const auto family_running = [&](const std::function<void()>& call) {
+    std::string family = "cpu";
+    ctx().observe_kernels([&](std::string_view name) {
+      for (const char* suffix : {"hopper", "mma", "general"}) {
+        if (name.starts_with("attention") && name.ends_with(suffix)) family = suffix;
+      }
+    });
+    call();
+    ctx().observe_kernels({});
+    return family;
+  };
+  const std::pair<PagedHeads, DType> calls[] = {
+      {{1, 1, 64, 64}, bf16},  {{1, 1, 64, 64}, f32},     {{1, 1, 24, 24}, f16},
+      {{1, 1, 272, 272}, f16}, {{2, 1, 32, 32, 16}, f16}, {{2, 1, 32, 32, 8}, bf16}};
+  for (const auto& [sizes, dtype] : calls) {
+    SCOPED_TRACE(
+        fmt::format("{}, heads of {} + {}", to_string(dtype), sizes.size, sizes.positional));
+    Fp8Problem problem(ctx(), make_batch(4, {{20, 20}}), sizes, dtype);
+    const auto family_named = [&](const KernelQuery& query) {
+      const PagedOptions& options = problem.options;
+      return problem.is_mla()
+                 ? paged_mla_kernels(ctx(), problem.plan, problem.mla_inputs(), options, query)
+                       .family
+                 : paged_attention_kernels(ctx(), problem.plan, problem.gqa_inputs(), options,
+                                           query)
+                       .family;
+    };
+    EXPECT_EQ(family_running([&] { problem.forward(); }), family_named({}));
+    EXPECT_EQ(family_running([&] { problem.find_gradients(f32); }),
+              family_named({.backward = true}));
+  }
 }
 
 TEST_P(Fp8Attention, RefusesMissingAndSuperfluousScales) {

@@ -8,6 +8,8 @@
 #define AMAXIS_ATTENTION_CPU_CODES_INL_H
 #endif
 
+#include <array>
+
 #include "amaxis/attention/cpu/softmax-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
@@ -16,6 +18,14 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
+
+/// 2 * kVector codes, divided by kE4m3Shrinkage. Their FP16 patterns fill a whole register, so each
+/// integer step serves two vectors.
+HWY_INLINE std::array<Floats, 2> load_shrunk_codes(const E4m3* from) {
+  const auto halves = load_shrunk_f16(hn::Repartition<std::uint16_t, FloatTag>(), from);
+  return {widen_f16(hn::LowerHalf(kHalfWords, halves)),
+          widen_f16(hn::UpperHalf(kHalfWords, halves))};
+}
 
 /// Whether the two functions below can run, and are worth it.
 inline bool has_code_shuffles() {
@@ -77,10 +87,11 @@ class KeyScales {
       __builtin_prefetch(second_tensor_.at<const float>(place_of(key)));
     }
   }
+  /// `shrinkage` is what the products' codes are divided by.
   template <typename PlaceOf>
-  HWY_INLINE void gather(int heads, int keys, const PlaceOf& place_of) {
-    gather_from(in_.scales.k, heads, keys, place_of, k_);
-    gather_from(second_tensor_, heads, keys, place_of, second_);
+  HWY_INLINE void gather(int heads, int keys, const PlaceOf& place_of, float shrinkage = 1.0f) {
+    gather_from(in_.scales.k, heads, keys, place_of, shrinkage, k_);
+    gather_from(second_tensor_, heads, keys, place_of, shrinkage, second_);
   }
 
   /// Turns a row's products with the codes of some `keys` into those with their values. Under MLA,
@@ -103,14 +114,14 @@ class KeyScales {
  private:
   template <typename PlaceOf>
   static HWY_INLINE void gather_from(const Heads& from, int heads, int keys,
-                                     const PlaceOf& place_of, Sums to) {
+                                     const PlaceOf& place_of, float factor, Sums to) {
     for (int head = 0; keys % kVector != 0 && head < heads; ++head) {
       store(splat(0.0f), to.row(head) + (keys - keys % kVector));
     }
     for (int key = 0; key < keys; ++key) {
       const auto* const first_head = from.at<const float>(place_of(key));
       for (int head = 0; head < heads; ++head) {
-        to.row(head)[key] = first_head[head * from.head_stride];
+        to.row(head)[key] = first_head[head * from.head_stride] * factor;
       }
     }
   }

@@ -74,7 +74,9 @@ class DecodeTask {
       };
       if constexpr (kCodes) scales_.prefetch(step.size(), of_first_head);
       score<T, kPairs>(work, {in_.k, places}, {in_.k_pos, places});
-      if constexpr (kCodes) scales_.gather(heads.size(), step.size(), of_first_head);
+      if constexpr (kCodes) {
+        scales_.gather(heads.size(), step.size(), of_first_head, kPairs ? 1.0f : kE4m3Shrinkage);
+      }
       weigh(work, segment, step, kPairs);
       add_weighted<T, kPairs>(work, {in_.v, places});
     }

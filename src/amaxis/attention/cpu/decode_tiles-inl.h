@@ -7,6 +7,7 @@
 #define AMAXIS_ATTENTION_CPU_DECODE_TILES_INL_H
 #endif
 
+#include <array>
 #include <type_traits>
 
 #include "amaxis/attention/cpu/codes-inl.h"
@@ -18,9 +19,18 @@ constexpr int kRowsAtOnce = 4;
 constexpr int kKeysAtOnce = 4;
 constexpr int kKeysAhead = 8;  // of a prefetch
 
+/// The columns of `kParts` vectors. Only a single vector may have fewer than all its `lanes`.
+template <int kParts>
+struct Columns {
+  std::int64_t first;
+  std::int64_t lanes = kVector;
+};
+
 /// One head's rows of some keys, and those to prefetch.
 template <typename T>
 struct KeyRows {
+  static constexpr bool kCodes = std::is_same_v<T, E4m3>;
+
   const T* rows[kKeysAtOnce];
   const T* ahead[kKeysAtOnce];
   int width;
@@ -38,7 +48,43 @@ struct KeyRows {
   HWY_INLINE void prefetch(int key, std::int64_t column) const {
     __builtin_prefetch(ahead[key] + column);
   }
+
+  /// Calls visit(columns) across the width. Codes are cheaper to widen two vectors at a time.
+  template <typename Visit>
+  HWY_INLINE void for_each_run(const Visit& visit) const {
+    std::int64_t first = 0;
+    if constexpr (kCodes) {
+      for (; first + 2 * kVector <= width; first += 2 * kVector) {
+        visit(Columns<2>{first});
+      }
+    }
+    for (; first + kVector <= width; first += kVector) {
+      visit(Columns<1>{first});
+    }
+    if (first < width) visit(Columns<1>{first, (width - first) % kVector});
+  }
+
+  /// Codes come divided by kE4m3Shrinkage, which their scales must undo.
+  template <int kParts>
+  HWY_INLINE std::array<Floats, kParts> read(int key, Columns<kParts> columns) const {
+    prefetch(key, columns.first);
+    if constexpr (kParts == 2) {
+      return load_shrunk_codes(rows[key] + columns.first);
+    } else {
+      const Floats values = load(rows[key] + columns.first, columns.lanes);
+      return {kCodes ? values * splat(1 / kE4m3Shrinkage) : values};
+    }
+  }
 };
+
+/// Keeps the compiler from loading a vector again for each of its uses. Widening codes leaves
+/// no room for those loads.
+HWY_INLINE Floats in_register(Floats values) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(values.raw));
+#endif
+  return values;
+}
 
 /// The vector whose lane i is the sum of the lanes of `vectors[i]`.
 template <int kCount = kVector>
@@ -63,10 +109,15 @@ class DotTile {
   /// of two vectors.
   template <bool kPairs, typename T>
   HWY_INLINE void add(Sums queries, KeyRows<T> keys) {
-    if constexpr (kPairs && std::is_same_v<T, E4m3>) {
+    if constexpr (!kPairs) {
+#pragma GCC unroll 2
+      for (int first = 0; first < kKeysAtOnce; first += kKeysInRegisters) {
+        add_floats(queries, keys, first);
+      }
+    } else if constexpr (std::is_same_v<T, E4m3>) {
       add_code_pairs(queries, keys);
     } else {
-      add_vectors<kPairs>(queries, keys);
+      add_pairs(queries, keys);
     }
   }
 
@@ -84,20 +135,40 @@ class DotTile {
 
  private:
   static constexpr int kSize = kRowsAtOnce * kKeysAtOnce;
+  // So many keys' dot products take half of a target's registers.
+  static constexpr int kKeysInRegisters = kVector == 16 ? 4 : 2;
 
-  template <bool kPairs, typename T>
-  HWY_INLINE void add_vectors(Sums queries, KeyRows<T> keys) {
-    constexpr int kPerWord = kPairs ? 2 : 1;
-    for_each_vector(keys.width / kPerWord, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
-      for_each([&](int row, int key, Floats& dot) HWY_ATTR {
-        if (row == 0) keys.prefetch(key, kPerWord * i);
-        if constexpr (kPairs) {
-          dot = add_pair_products(load(queries.row(row) + i), load_pairs(keys[key] + 2 * i), dot);
-        } else {
-          dot = hn::MulAdd(load(queries.row(row) + i), load(keys[key] + i, count), dot);
+  template <typename T>
+  HWY_INLINE void add_floats(Sums queries, KeyRows<T> keys, int first_key) {
+    keys.for_each_run([&]<int kParts>(Columns<kParts> columns) HWY_ATTR {
+      std::array<Floats, kParts> runs[kKeysInRegisters];
+#pragma GCC unroll 4
+      for (int key = 0; key < kKeysInRegisters; ++key) {
+        runs[key] = keys.read(first_key + key, columns);
+      }
+#pragma GCC unroll 8
+      for (int step = 0; step < kParts * kRowsAtOnce; ++step) {
+        const int part = step / kRowsAtOnce;
+        const int row = step % kRowsAtOnce;
+        Floats query = load(queries.row(row) + columns.first + part * kVector);
+        if constexpr (kParts == 2) query = in_register(query);
+#pragma GCC unroll 4
+        for (int key = 0; key < kKeysInRegisters; ++key) {
+          Floats& dot = dots_[row * kKeysAtOnce + first_key + key];
+          dot = hn::MulAdd(query, runs[key][part], dot);
         }
-      });
+      }
     });
+  }
+
+  template <typename T>
+  HWY_INLINE void add_pairs(Sums queries, KeyRows<T> keys) {
+    for (int i = 0; i < keys.width; i += 2 * kVector) {
+      for_each([&](int row, int key, Floats& dot) HWY_ATTR {
+        if (row == 0) keys.prefetch(key, i);
+        dot = add_pair_products(load(queries.row(row) + i / 2), load_pairs(keys[key] + i), dot);
+      });
+    }
   }
 
   // The shuffles widen 64 codes at once: a run of each of two keys.
@@ -138,21 +209,23 @@ HWY_INLINE void add_weighted_values(Sums weights, KeyRows<T> values, Sums sums) 
     factors[i / kKeysAtOnce][i % kKeysAtOnce] =
         splat(weights.row(i / kKeysAtOnce)[i % kKeysAtOnce]);
   }
-  for_each_vector(values.width, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
-    Floats elements[kKeysAtOnce];
+  values.for_each_run([&]<int kParts>(Columns<kParts> columns) HWY_ATTR {
+    std::array<Floats, kParts> runs[kKeysAtOnce];
 #pragma GCC unroll 4
     for (int key = 0; key < kKeysAtOnce; ++key) {
-      values.prefetch(key, i);
-      elements[key] = load(values[key] + i, count);
+      runs[key] = values.read(key, columns);
     }
-#pragma GCC unroll 4
-    for (int row = 0; row < kRowsAtOnce; ++row) {
-      Floats sum = load(sums.row(row) + i);
+#pragma GCC unroll 8
+    for (int step = 0; step < kRowsAtOnce * kParts; ++step) {
+      const int row = step / kParts;
+      const int part = step % kParts;
+      float* const to = sums.row(row) + columns.first + part * kVector;
+      Floats sum = load(to);
 #pragma GCC unroll 4
       for (int key = 0; key < kKeysAtOnce; ++key) {
-        sum = hn::MulAdd(factors[row][key], elements[key], sum);
+        sum = hn::MulAdd(factors[row][key], runs[key][part], sum);
       }
-      store(sum, sums.row(row) + i);
+      store(sum, to);
     }
   });
 }

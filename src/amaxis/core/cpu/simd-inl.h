@@ -145,16 +145,24 @@ HWY_INLINE Floats load(const E5m2* from) {
   return widen_f16(hn::ShiftLeft<8>(hn::PromoteTo(kHalfWords, codes)));
 }
 
-/// E4M3's fields, placed in FP16's, give 2^-8 of its value, subnormals included.
+/// E4M3's fields, placed in FP16's, give its value divided by this, subnormals included.
+constexpr float kE4m3Shrinkage = 256.0f;
+
+/// Those FP16 patterns, for as many codes as `halves` has lanes.
+template <typename HalfTag>
+HWY_INLINE hn::Vec<HalfTag> load_shrunk_f16(HalfTag halves, const E4m3* from) {
+  const auto codes =
+      hn::LoadU(hn::Rebind<std::int8_t, HalfTag>(), reinterpret_cast<const std::int8_t*>(from));
+  const auto extended = hn::BitCast(halves, hn::PromoteTo(hn::RebindToSigned<HalfTag>(), codes));
+  // The top exponent bit now repeats the sign. Adding one to the fields flips it only for NaN,
+  // whose fields are all ones, so the difference between the two is the bit that belongs there.
+  const auto shifted = hn::ShiftLeft<7>(extended);
+  const auto carried = shifted + hn::Set(halves, 0x80);
+  return shifted ^ (carried & hn::Set(halves, 0x4000));
+}
+
 HWY_INLINE Floats load(const E4m3* from) {
-  const auto codes = hn::LoadU(kBytes, reinterpret_cast<const std::uint8_t*>(from));
-  const HalfWords shifted = hn::ShiftLeft<7>(hn::PromoteTo(kHalfWords, codes));
-  // The sign lands in the top exponent bit, and adding it to itself moves it up into place. Only
-  // NaN, whose fields are all ones, then carries into that bit and fills the exponent.
-  const HalfWords top_exponent = hn::Set(kHalfWords, 0x4000);
-  const HalfWords fields = shifted + (shifted & top_exponent);
-  const HalfWords carried = fields + hn::Set(kHalfWords, 0x80);
-  return widen_f16(hn::OrAnd(fields, carried, top_exponent)) * splat(256.0f);
+  return widen_f16(load_shrunk_f16(kHalfWords, from)) * splat(kE4m3Shrinkage);
 }
 
 HWY_INLINE void store(Floats values, float* to) {
