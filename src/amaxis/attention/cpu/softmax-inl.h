@@ -6,6 +6,7 @@
 #define AMAXIS_ATTENTION_CPU_SOFTMAX_INL_H
 #endif
 
+#include <algorithm>
 #include <limits>
 
 #include "amaxis/attention/cpu/gather.h"
@@ -89,22 +90,36 @@ struct alignas(64) RunningSoftmax {
   HWY_INLINE flash::Softmax finished() const { return {max, sum_of(load(denominators))}; }
 
  private:
+  template <bool kMasked, bool kCapped>
+  static HWY_INLINE void make_two_vectors(ScoreTransform<kCapped> transform, float* scores, int key,
+                                          Span visible, Floats (&largest)[2]) {
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      const int first = key + half * kVector;
+      Floats score = transform.logit(load(scores + first));
+      if constexpr (kMasked) {
+        score = hn::IfThenElse(lanes_within(visible, first), score, splat(kMinusInfinity));
+      }
+      store(score, scores + first);
+      largest[half] = hn::Max(largest[half], score);
+    }
+  }
+
   // Returns the new maximum.
   template <bool kCapped>
   HWY_INLINE float make_logits(ScoreTransform<kCapped> transform, float* scores, int count,
                                Span visible) const {
     Floats largest[2] = {splat(max), splat(max)};
-    for (int key = 0; key < count; key += 2 * kVector) {
-      const bool masked = !visible.contains(Span{key, key + 2 * kVector});
-#pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half) {
-        const int first = key + half * kVector;
-        Floats score = transform.logit(load(scores + first));
-        if (masked)
-          score = hn::IfThenElse(lanes_within(visible, first), score, splat(kMinusInfinity));
-        store(score, scores + first);
-        largest[half] = hn::Max(largest[half], score);
-      }
+    // Only the two ends of a row can hide keys.
+    int key = 0;
+    for (; key < std::min(count, visible.begin); key += 2 * kVector) {
+      make_two_vectors<true>(transform, scores, key, visible, largest);
+    }
+    for (; key + 2 * kVector <= std::min(count, visible.end); key += 2 * kVector) {
+      make_two_vectors<false>(transform, scores, key, visible, largest);
+    }
+    for (; key < count; key += 2 * kVector) {
+      make_two_vectors<true>(transform, scores, key, visible, largest);
     }
     return max_of(hn::Max(largest[0], largest[1]));
   }
