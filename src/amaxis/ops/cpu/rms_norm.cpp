@@ -8,13 +8,26 @@
 HWY_BEFORE_NAMESPACE();
 namespace amaxis::cpu::HWY_NAMESPACE {
 
+HWY_INLINE void scale_row(Row x, Row weight, Row y, std::int64_t width, float inverse) {
+  for_each_vector(width, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+    emit(load(x, i, count) * splat(inverse) * load(weight, i, count), y, i, count);
+  });
+}
+
+// The usual types get loops of their own. On rows in the cache, testing each vector's type is a
+// large part of the work.
 HWY_INLINE void normalize_row(const RmsNormJob& job, std::int64_t row, float inverse) {
   const Row x = row_of(job.x, row);
   const Row weight = row_of(job.weight, 0);
   const Row y = row_of(job.y, row);
-  for_each_vector(job.x.columns, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
-    emit(load(x, i, count) * splat(inverse) * load(weight, i, count), y, i, count);
-  });
+  const bool alike = x.dtype == y.dtype && !y.accumulate;
+  if (alike && x.dtype == DType::bf16) {
+    scale_row({x.data, DType::bf16}, weight, {y.data, DType::bf16}, job.x.columns, inverse);
+  } else if (alike && x.dtype == DType::f32) {
+    scale_row({x.data, DType::f32}, weight, {y.data, DType::f32}, job.x.columns, inverse);
+  } else {
+    scale_row(x, weight, y, job.x.columns, inverse);
+  }
 }
 
 HWY_INLINE void normalize_batch(const RmsNormJob& job, std::int64_t first, std::int64_t rows) {
