@@ -1,6 +1,6 @@
 // One block checks all offsets, and only then follows them. Each thread plans a group at a time.
 #include "amaxis/core/cuda/launch.h"
-#include "amaxis/core/cuda/reduce.h"
+#include "amaxis/core/cuda/prefix_sum.h"
 #include "amaxis/fp8/internal/groups.h"
 
 namespace amaxis::cuda {
@@ -8,30 +8,13 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The whole block calls these two.
+// The whole block calls this.
 __device__ bool has_valid_offsets(const PlanGroupsJob& job) {
   bool valid = job.offset(0) == 0 && job.offset(job.groups.count) == job.groups.rows;
   for (std::int64_t group = threadIdx.x; group < job.groups.count; group += kThreads) {
     valid = valid && job.offset(group) <= job.offset(group + 1);
   }
   return __syncthreads_and(valid) != 0;
-}
-
-// Returns `total` plus the values of the threads up to this one, and adds all values to `total`.
-__device__ int running_sum(int value, int& total) {
-  __shared__ int of_warps[kThreads / kWarpSize];
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int before = __shfl_up_sync(kFullWarp, value, distance);
-    if (lane_index() >= distance) value += before;
-  }
-  if (lane_index() == kWarpSize - 1) of_warps[warp_index()] = value;
-  __syncthreads();
-  for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
-    if (warp == warp_index()) value += total;
-    total += of_warps[warp];
-  }
-  __syncthreads();
-  return value;
 }
 
 __global__ void __launch_bounds__(kThreads) plan_groups_kernel(PlanGroupsJob job) {
@@ -45,7 +28,9 @@ __global__ void __launch_bounds__(kThreads) plan_groups_kernel(PlanGroupsJob job
     const int first_row = valid && exists ? job.offset(group) : 0;
     const int end_row = valid && exists ? job.offset(group + 1) : 0;
     const int tiles = static_cast<int>(ceil_div(end_row - first_row, kGroupTile));
-    const int end_tile = running_sum(tiles, planned_tiles);
+    const Prefix prefix = block_prefix<kThreads / kWarpSize>(tiles);
+    const int end_tile = planned_tiles + prefix.before + tiles;
+    planned_tiles += prefix.total;
     if (exists) groups.starts[group + 1] = {end_row, end_tile};
     for (int tile = end_tile - tiles; tile < end_tile; ++tile) {
       groups.tile_groups[tile] = group;

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "amaxis/core/cuda/launch.h"
-#include "amaxis/core/cuda/reduce.h"
+#include "amaxis/core/cuda/prefix_sum.h"
 #include "amaxis/core/cuda/rows.h"
 #include "amaxis/core/tensor.h"
 #include "amaxis/ops/internal/token_order_jobs.h"
@@ -66,30 +66,6 @@ __global__ void __launch_bounds__(kThreads) count_choices_kernel(Sort sort) {
   }
 }
 
-struct Prefix {
-  std::int32_t before = 0;
-  std::int32_t total = 0;
-};
-
-// Sums over the block's threads. Contains barriers.
-__device__ __forceinline__ Prefix block_prefix(std::int32_t value) {
-  __shared__ std::int32_t warp_totals[kWarps];
-  std::int32_t up_to_here = value;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const std::int32_t below = __shfl_up_sync(kFullWarp, up_to_here, distance);
-    if (lane_index() >= distance) up_to_here += below;
-  }
-  if (lane_index() == kWarpSize - 1) warp_totals[warp_index()] = up_to_here;
-  __syncthreads();
-  Prefix prefix{up_to_here - value};
-  unrolled<kWarps>([&](int warp) {
-    if (warp < warp_index()) prefix.before += warp_totals[warp];
-    prefix.total += warp_totals[warp];
-  });
-  __syncthreads();
-  return prefix;
-}
-
 // Sums one expert's counts over the parts. They are few, so each block does so for itself.
 __device__ __forceinline__ Prefix part_prefix(const Sort& sort, int expert) {
   Prefix prefix;
@@ -109,7 +85,7 @@ __device__ __forceinline__ void find_first_rows(const Sort& sort, Tallies& talli
     const int expert = first + static_cast<int>(threadIdx.x);
     const bool exists = expert < sort.job.experts;
     const Prefix parts = exists ? part_prefix(sort, expert) : Prefix{};
-    const Prefix experts = block_prefix(parts.total);
+    const Prefix experts = block_prefix<kWarps>(parts.total);
     const std::int32_t offset = earlier_rows + experts.before;
     earlier_rows += experts.total;
     if (!exists) continue;
