@@ -102,23 +102,6 @@ Geometry check_geometry(const Check& check, const Attention::Weights& weights,
   return geometry;
 }
 
-// How one call's tokens are arranged: in a plan's sequences, or at the ends of cached histories.
-struct Batch {
-  const SequencePlan* sequences = nullptr;
-  const PagedPlan* paged = nullptr;
-  KeyValue cache{};
-  const Fp8Cache* fp8 = nullptr;  // if `cache` is its codes
-
-  KeyValue cache_scales() const { return fp8 != nullptr ? fp8->scales : KeyValue{}; }
-  std::int64_t tokens() const { return paged != nullptr ? paged->queries() : sequences->tokens(); }
-  std::uint64_t identity() const {
-    return paged != nullptr ? batch_number(*paged) : sequences->fingerprint();
-  }
-  Positions positions() const {
-    return paged != nullptr ? Positions(paged->positions()) : Positions(*sequences);
-  }
-};
-
 }  // namespace
 
 struct Attention::Impl {
@@ -142,7 +125,7 @@ struct Attention::Impl {
 
   NormedProjection normed_qkv() { return {qkv, weights.input_norm, options.norm_epsilon}; }
   CacheShape cache_shape() const { return {geometry.kv_heads, geometry.size, geometry.size}; }
-  PagedOptions paged_options(const Batch& batch, const TensorView& sinks) const {
+  PagedOptions paged_options(const AttentionBatch& batch, const TensorView& sinks) const {
     return {.causal = options.causal,
             .deterministic = options.deterministic,
             .scores = score_options(options, sinks),
@@ -153,7 +136,7 @@ struct Attention::Impl {
   NormRopeOptions head_norm_options() const {
     return {options.norm_epsilon, options.head_norm_offset};
   }
-  NormRopeInputs head_norm_inputs(const Batch& batch, const TensorView& all) const {
+  NormRopeInputs head_norm_inputs(const AttentionBatch& batch, const TensorView& all) const {
     return {.q = geometry.q(all),
             .k = geometry.k(all),
             .q_weight = weights.q_norm,
@@ -167,18 +150,12 @@ struct Attention::Impl {
     return saved.normed_ ? saved.normed_ : saved.projected_;
   }
 
-  void check_batch(const Check& check, const Batch& batch, DType dtype) const {
+  void check_batch(const Check& check, const AttentionBatch& batch, DType dtype) const {
     check.input("weights.qkv", weights.qkv);
-    if (batch.paged == nullptr) {
-      check_plan(check, "plan", *batch.sequences, "x", batch.tokens());
-    } else if (batch.fp8 != nullptr) {
-      check_layer_cache(check, *batch.paged, *batch.fp8, cache_shape());
-    } else {
-      check_layer_cache(check, "cache", *batch.paged, batch.cache, dtype, cache_shape());
-    }
+    batch.check_suits(check, dtype, cache_shape());
   }
 
-  Saved forward(Context& ctx, const Batch& batch, const TensorView& x, const Output& y,
+  Saved forward(Context& ctx, const AttentionBatch& batch, const TensorView& x, const Output& y,
                 bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
     const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
@@ -188,14 +165,12 @@ struct Attention::Impl {
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
     weights.check_spared_by(check, "y", y.tensor);
-    for (const KeyValue& part : {batch.cache, batch.cache_scales()}) {
-      check.all_apart({{"y", y.tensor}}, {{"cache", part.k}, {"cache", part.v}});
-    }
+    batch.check_spared_by(check, y.tensor);
 
     weights.note_call(ctx, name);
     Saved saved;
     saved.x_shape_ = x.shape();
-    saved.cached_ = batch.paged != nullptr;
+    saved.cached_ = batch.is_cached();
     saved.plan_identity_ = batch.identity();
     saved.cache_keys_ = batch.cache.k.data();
     const auto heads = [&](std::int64_t count) {
@@ -214,7 +189,7 @@ struct Attention::Impl {
     return saved;
   }
 
-  void prepare_heads(Context& ctx, const Batch& batch, const Saved& saved) const {
+  void prepare_heads(Context& ctx, const AttentionBatch& batch, const Saved& saved) const {
     const TensorView& ready = ready_heads(saved);
     if (has_head_norm()) {
       norm_rope(ctx, head_norm_inputs(batch, saved.projected_),
@@ -224,20 +199,16 @@ struct Attention::Impl {
     }
   }
 
-  void attend(Context& ctx, const Batch& batch, const Saved& saved) const {
+  void attend(Context& ctx, const AttentionBatch& batch, const Saved& saved) const {
     const TensorView q = geometry.q(ready_heads(saved));
     const KeyValue rows{geometry.k(ready_heads(saved)), geometry.v(saved.projected_)};
     const AttentionResults results{saved.attended_, saved.lse_};
     const FloatSinks sinks(ctx, weights.sinks);
-    if (batch.paged == nullptr) {
+    if (!batch.is_cached()) {
       return attention(ctx, {q, rows.k, rows.v, batch.sequences}, results,
                        dense_options(options, sinks.view()));
     }
-    if (batch.fp8 != nullptr) {
-      paged_append(ctx, *batch.paged, rows, *batch.fp8);
-    } else {
-      paged_append(ctx, *batch.paged, rows, batch.cache);
-    }
+    batch.append(ctx, rows);
     paged_attention(ctx, *batch.paged, {q, batch.cache.k, batch.cache.v}, results,
                     paged_options(batch, sinks.view()));
   }
@@ -250,27 +221,22 @@ struct Attention::Impl {
     return LinearAccess::forward_from(out, ctx, gated, y, training);
   }
 
-  void check_backward(const Check& check, const Batch& batch, const Saved& saved,
+  void check_backward(const Check& check, const AttentionBatch& batch, const Saved& saved,
                       const TensorView& dy, const Gradients& gradients) const {
     check_saved(check, qkv, saved.qkv_);
     check_saved(check, out, saved.out_);
     check_batch(check, batch, saved.projected_.dtype());
-    if (saved.cached_ != (batch.paged != nullptr) || saved.plan_identity_ != batch.identity()) {
-      check.refuse("plan", "the one that forward had", "another, or one updated since");
-    }
-    check_same_cache(check, saved.cache_keys_, batch.cache);
+    batch.check_same(check, saved.cached_, saved.plan_identity_, saved.cache_keys_);
     check.input("dy", dy).shape(saved.x_shape_.with(-1, weights.out.size(0)));
     weights.check_gradients(check, gradients, dy,
                             {{"cache", batch.cache.k},
                              {"cache", batch.cache.v},
                              {"gradients.cache", gradients.cache.k},
                              {"gradients.cache", gradients.cache.v}});
-    if (!gradients.cache.k && !gradients.cache.v) return;
-    if (batch.paged == nullptr) check.refuse("gradients.cache", "none without a cache", "a tensor");
-    check_cache_gradient(check, *batch.paged, batch.cache, gradients.cache, cache_shape());
+    batch.check_cache_gradient(check, gradients.cache, cache_shape());
   }
 
-  void backward(Context& ctx, const Batch& batch, const Saved& saved, const TensorView& dy,
+  void backward(Context& ctx, const AttentionBatch& batch, const Saved& saved, const TensorView& dy,
                 const Gradients& gradients) {
     const Check check(ctx, "backward", name);
     const ProfileRange range(ctx, name, "backward");
@@ -295,12 +261,13 @@ struct Attention::Impl {
                           {dx, gradients.qkv, gradients.qkv_bias}, gradients.input_norm);
   }
 
-  void attend_backward(Context& ctx, const Batch& batch, const Saved& saved, const TensorView& dout,
-                       const TensorView& d_all, const Gradients& gradients) const {
+  void attend_backward(Context& ctx, const AttentionBatch& batch, const Saved& saved,
+                       const TensorView& dout, const TensorView& d_all,
+                       const Gradients& gradients) const {
     const TensorView& ready = ready_heads(saved);
     const AttentionResults results{saved.attended_, saved.lse_};
     const FloatSinks sinks(ctx, weights.sinks);
-    if (batch.paged == nullptr) {
+    if (!batch.is_cached()) {
       return attention_backward(
           ctx,
           {geometry.q(ready), geometry.k(ready), geometry.v(saved.projected_), batch.sequences},
@@ -320,7 +287,7 @@ struct Attention::Impl {
   }
 
   // In place.
-  void prepare_heads_backward(Context& ctx, const Batch& batch, const Saved& saved,
+  void prepare_heads_backward(Context& ctx, const AttentionBatch& batch, const Saved& saved,
                               const TensorView& d_all, const Gradients& gradients) const {
     if (has_head_norm()) {
       const TensorView dq = geometry.q(d_all);

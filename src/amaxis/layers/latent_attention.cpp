@@ -2,7 +2,6 @@
 #include "amaxis/layers/latent_attention.h"
 
 #include "amaxis/core/internal/fail.h"
-#include "amaxis/core/internal/head_arguments.h"
 #include "amaxis/core/internal/matrix_views.h"
 #include "amaxis/core/internal/profile_range.h"
 #include "amaxis/layers/internal/borrowed_weights.h"
@@ -15,27 +14,6 @@
 #include "amaxis/ops/rms_norm.h"
 
 namespace amaxis {
-namespace {
-
-// How one call's tokens are arranged: in a plan's sequences, or at the ends of cached histories.
-struct LatentBatch {
-  const SequencePlan* sequences = nullptr;
-  const PagedPlan* paged = nullptr;
-  KeyValue cache{};
-  const KeyValue* cache_scales = nullptr;  // if `cache` is the codes of an Fp8Cache
-
-  bool is_cached() const { return paged != nullptr; }
-  KeyValue scales() const { return cache_scales != nullptr ? *cache_scales : KeyValue{}; }
-  std::int64_t tokens() const { return is_cached() ? paged->queries() : sequences->tokens(); }
-  std::uint64_t identity() const {
-    return is_cached() ? batch_number(*paged) : sequences->fingerprint();
-  }
-  Positions positions() const {
-    return is_cached() ? Positions(paged->positions()) : Positions(*sequences);
-  }
-};
-
-}  // namespace
 
 struct LatentAttention::Impl {
   static constexpr const char* kClassName = "LatentAttention";
@@ -68,7 +46,7 @@ struct LatentAttention::Impl {
     return merge_heads(geometry.latent_of(keys));
   }
 
-  ExpandedHeads expanded_heads(const LatentBatch& batch, const Saved& saved) const {
+  ExpandedHeads expanded_heads(const AttentionBatch& batch, const Saved& saved) const {
     return {.geometry = geometry,
             .plan = *batch.sequences,
             .options = {.scale = geometry.scale,
@@ -79,36 +57,27 @@ struct LatentAttention::Impl {
             .positional = geometry.positional_of(saved.keys_)};
   }
 
-  AbsorbedHeads absorbed_heads(const LatentBatch& batch, const Saved& saved) const {
+  AbsorbedHeads absorbed_heads(const AttentionBatch& batch, const Saved& saved) const {
     return {.geometry = geometry,
             .plan = *batch.paged,
             .options = {.scale = geometry.scale,
                         .deterministic = options.deterministic,
-                        .cache_scales = batch.scales()},
+                        .cache_scales = batch.cache_scales()},
             .queries = saved.queries_,
             .folded_queries = saved.folded_queries_,
             .kv_up = weights.kv_up,
             .cache = batch.cache};
   }
 
-  void check_batch(const Check& check, const LatentBatch& batch, DType dtype) const {
+  void check_batch(const Check& check, const AttentionBatch& batch, DType dtype) const {
     check.input("weights.q", weights.q);
-    if (!batch.is_cached()) {
-      if (!kv_up) check.refuse("expands", "true in a layer that runs without a cache", "false");
-      check_plan(check, "plan", *batch.sequences, "x", batch.tokens());
-      return;
+    if (!batch.is_cached() && !kv_up) {
+      check.refuse("expands", "true in a layer that runs without a cache", "false");
     }
-    const DType stored = batch.cache_scales != nullptr ? DType::e4m3 : dtype;
-    check_layer_cache(check, "cache", *batch.paged, batch.cache, stored, cache_shape());
-    if (batch.cache_scales == nullptr) return;
-    for (const TensorView& scales : {batch.cache_scales->k, batch.cache_scales->v}) {
-      check.output("cache.scales", scales)
-          .dtype(DType::f32)
-          .shape({batch.cache.k.size(0), batch.cache.k.size(1), 1});
-    }
+    batch.check_suits(check, dtype, cache_shape());
   }
 
-  Saved forward(Context& ctx, const LatentBatch& batch, const TensorView& x, const Output& y,
+  Saved forward(Context& ctx, const AttentionBatch& batch, const TensorView& x, const Output& y,
                 bool training) {
     const Check check(ctx, training ? "forward" : "evaluate", name);
     const ProfileRange range(ctx, name, training ? "forward" : "evaluate");
@@ -118,9 +87,7 @@ struct LatentAttention::Impl {
     const Output output =
         check_token_result(check, "y", y, x.shape().with(-1, weights.out.size(0)));
     weights.check_spared_by(check, "y", y.tensor);
-    const KeyValue scales = batch.scales();
-    check.all_apart({{"y", y.tensor}, {"cache.scales", scales.k}, {"cache.scales", scales.v}},
-                    {{"cache", batch.cache.k}, {"cache", batch.cache.v}});
+    batch.check_spared_by(check, y.tensor);
 
     weights.note_call(ctx, name);
     Saved saved;
@@ -171,7 +138,7 @@ struct LatentAttention::Impl {
     saved.q_ = project_normed(ctx, q, saved.q_before_norm_, weights.q_norm, queries, training);
   }
 
-  void attend_expanded(Context& ctx, const LatentBatch& batch, const TensorView& values,
+  void attend_expanded(Context& ctx, const AttentionBatch& batch, const TensorView& values,
                        bool training, Saved& saved) {
     saved.expanded_ =
         Tensor(ctx, values.dtype(), values.shape().with(-1, geometry.plain + geometry.value));
@@ -180,23 +147,18 @@ struct LatentAttention::Impl {
     expanded_heads(batch, saved).attend(ctx, {values, saved.lse_});
   }
 
-  void attend_over_cache(Context& ctx, const LatentBatch& batch, const TensorView& values,
+  void attend_over_cache(Context& ctx, const AttentionBatch& batch, const TensorView& values,
                          Saved& saved) const {
     const Tensor latent(ctx, values.dtype(), {values.size(0), 1, geometry.latent});
     rms_norm(ctx, latent_rows(saved.keys_), weights.kv_norm, merge_heads(latent),
              {options.norm_epsilon});
-    const KeyValue rows{latent, geometry.positional_of(saved.keys_)};
-    if (batch.cache_scales != nullptr) {
-      paged_append(ctx, *batch.paged, rows, Fp8Cache(batch.cache, *batch.cache_scales));
-    } else {
-      paged_append(ctx, *batch.paged, rows, batch.cache);
-    }
+    batch.append(ctx, {latent, geometry.positional_of(saved.keys_)});
     saved.folded_queries_ = Tensor(ctx, values.dtype(), values.shape().with(-1, geometry.latent));
     saved.attended_ = Tensor(ctx, values.dtype(), saved.folded_queries_.shape());
     absorbed_heads(batch, saved).attend(ctx, {saved.attended_, saved.lse_}, values);
   }
 
-  void check_backward(const Check& check, const LatentBatch& batch, const Saved& saved,
+  void check_backward(const Check& check, const AttentionBatch& batch, const Saved& saved,
                       const TensorView& dy, const Gradients& gradients) const {
     check.input("weights.q", weights.q);
     if (q_down) check_saved(check, *q_down, saved.q_down_);
@@ -204,22 +166,18 @@ struct LatentAttention::Impl {
     check_saved(check, kv_down, saved.kv_down_);
     check_saved(check, out, saved.out_);
     check_batch(check, batch, saved.queries_.dtype());
-    if (saved.cached_ != batch.is_cached() || saved.plan_identity_ != batch.identity())
-      check.refuse("plan", "the one that forward had", "another, or one updated since");
+    batch.check_same(check, saved.cached_, saved.plan_identity_, saved.cache_keys_);
     if (!batch.is_cached()) check_saved(check, *kv_up, saved.kv_up_);
-    check_same_cache(check, saved.cache_keys_, batch.cache);
     check.input("dy", dy).shape(saved.x_shape_.with(-1, weights.out.size(0)));
     weights.check_gradients(check, gradients, dy,
                             {{"cache", batch.cache.k},
                              {"cache", batch.cache.v},
                              {"gradients.cache", gradients.cache.k},
                              {"gradients.cache", gradients.cache.v}});
-    if (!gradients.cache.k && !gradients.cache.v) return;
-    if (!batch.is_cached()) check.refuse("gradients.cache", "none without a cache", "a tensor");
-    check_cache_gradient(check, *batch.paged, batch.cache, gradients.cache, cache_shape());
+    batch.check_cache_gradient(check, gradients.cache, cache_shape());
   }
 
-  void backward(Context& ctx, const LatentBatch& batch, const Saved& saved, const TensorView& dy,
+  void backward(Context& ctx, const AttentionBatch& batch, const Saved& saved, const TensorView& dy,
                 const Gradients& gradients) {
     const Check check(ctx, "backward", name);
     const ProfileRange range(ctx, name, "backward");
@@ -259,7 +217,7 @@ struct LatentAttention::Impl {
     Tensor keys;  // of the latent before its norm, and of the positional key
   };
 
-  void attend_expanded_backward(Context& ctx, const LatentBatch& batch, const Saved& saved,
+  void attend_expanded_backward(Context& ctx, const AttentionBatch& batch, const Saved& saved,
                                 const HeadGradients& d, const Gradients& gradients) {
     const Tensor d_expanded(ctx, saved.expanded_.dtype(), saved.expanded_.shape());
     expanded_heads(batch, saved)
@@ -270,7 +228,7 @@ struct LatentAttention::Impl {
         {latent_rows(d.keys), gradients.kv_up}, gradients.kv_norm);
   }
 
-  void attend_over_cache_backward(Context& ctx, const LatentBatch& batch, const Saved& saved,
+  void attend_over_cache_backward(Context& ctx, const AttentionBatch& batch, const Saved& saved,
                                   const HeadGradients& d, const Gradients& gradients) const {
     const KeyValue appended{geometry.latent_of(d.keys), geometry.positional_of(d.keys)};
     absorbed_heads(batch, saved)
@@ -359,7 +317,7 @@ Fp8Cache LatentAttention::add_fp8_storage(Context& ctx, PagedCache& cache) const
 
 void LatentAttention::evaluate(Context& ctx, const PagedPlan& plan, const Fp8Cache& cache,
                                const TensorView& x, const Output& y) {
-  impl_->forward(ctx, {nullptr, &plan, cache.codes, &cache.scales}, x, y, /*training=*/false);
+  impl_->forward(ctx, {nullptr, &plan, cache.codes, &cache}, x, y, /*training=*/false);
 }
 
 void LatentAttention::rebind(Context& ctx, const Weights& weights) {

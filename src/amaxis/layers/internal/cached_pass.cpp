@@ -4,6 +4,7 @@
 #include "amaxis/core/internal/head_arguments.h"
 
 namespace amaxis {
+namespace {
 
 void check_layer_cache(const Check& check, std::string_view name, const PagedPlan& plan,
                        const KeyValue& cache, DType dtype, const CacheShape& shape) {
@@ -27,20 +28,48 @@ void check_layer_cache(const Check& check, const PagedPlan& plan, const Fp8Cache
                   {{kCodes, cache.codes.k}, {kCodes, cache.codes.v}});
 }
 
-void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyValue& cache,
-                          const KeyValue& gradient, const CacheShape& shape) {
+}  // namespace
+
+void AttentionBatch::check_suits(const Check& check, DType dtype, const CacheShape& shape) const {
+  if (!is_cached()) {
+    check_plan(check, "plan", *sequences, "x", tokens());
+  } else if (fp8 != nullptr) {
+    check_layer_cache(check, *paged, *fp8, shape);
+  } else {
+    check_layer_cache(check, "cache", *paged, cache, dtype, shape);
+  }
+}
+
+void AttentionBatch::check_spared_by(const Check& check, const TensorView& y) const {
+  for (const KeyValue& part : {cache, cache_scales()}) {
+    check.all_apart({{"y", y}}, {{"cache", part.k}, {"cache", part.v}});
+  }
+}
+
+void AttentionBatch::check_same(const Check& check, bool was_cached, std::uint64_t saved_identity,
+                                const void* saved_keys) const {
+  if (was_cached != is_cached() || saved_identity != identity()) {
+    check.refuse("plan", "the one that forward had", "another, or one updated since");
+  }
+  if (saved_keys != cache.k.data()) check.refuse("cache", "the one that forward had", "another");
+}
+
+void AttentionBatch::check_cache_gradient(const Check& check, const KeyValue& gradient,
+                                          const CacheShape& shape) const {
   constexpr std::string_view kName = "gradients.cache";
-  check_layer_cache(check, kName, plan, gradient, DType::f32, shape);
+  if (!gradient.k && !gradient.v) return;
+  if (!is_cached()) check.refuse(kName, "none without a cache", "a tensor");
+  check_layer_cache(check, kName, *paged, gradient, DType::f32, shape);
   check.all_apart({{kName, gradient.k}, {kName, gradient.v}},
                   {{"cache", cache.k}, {"cache", cache.v}});
 }
 
-void check_same_cache(const Check& check, const void* keys, const KeyValue& cache) {
-  if (keys != cache.k.data()) check.refuse("cache", "the one that forward had", "another");
-}
-
-std::int64_t batch_number(const PagedPlan& plan) {
-  return PagedPlanAccess::impl(plan) != nullptr ? PagedPlanAccess::impl(plan)->batch_number : 0;
+void AttentionBatch::append(Context& ctx, const KeyValue& rows) const {
+  if (fp8 != nullptr) {
+    paged_append(ctx, *paged, rows, *fp8);
+  } else {
+    paged_append(ctx, *paged, rows, cache);
+  }
 }
 
 CacheGradientSums::CacheGradientSums(Context& ctx, const KeyValue& cache, const KeyValue& carried)

@@ -1,10 +1,11 @@
 #pragma once
 
-// What the layers that run over a paged cache share.
+// What the attention layers share, which run either on whole sequences or over a paged cache.
 
 #include "amaxis/attention/paged_attention.h"
 #include "amaxis/core/internal/check.h"
 #include "amaxis/core/tensor.h"
+#include "amaxis/ops/rope.h"
 
 namespace amaxis {
 
@@ -15,24 +16,39 @@ struct CacheShape {
   std::int64_t v_size;
 };
 
-/// Refuses a plan that cannot be appended, and tensors that do not suit it and the layer.
-void check_layer_cache(const Check& check, std::string_view name, const PagedPlan& plan,
-                       const KeyValue& cache, DType dtype, const CacheShape& shape);
+/// How one call's tokens are arranged: in a plan's sequences, or at the ends of cached histories.
+struct AttentionBatch {
+  const SequencePlan* sequences = nullptr;
+  const PagedPlan* paged = nullptr;
+  KeyValue cache{};
+  const Fp8Cache* fp8 = nullptr;  // if `cache` is its codes
 
-/// The same of a cache in FP8.
-void check_layer_cache(const Check& check, const PagedPlan& plan, const Fp8Cache& cache,
-                       const CacheShape& shape);
+  bool is_cached() const { return paged != nullptr; }
+  KeyValue cache_scales() const { return fp8 != nullptr ? fp8->scales : KeyValue{}; }
+  std::int64_t tokens() const { return is_cached() ? paged->queries() : sequences->tokens(); }
+  Positions positions() const {
+    return is_cached() ? Positions(paged->positions()) : Positions(*sequences);
+  }
+  /// Tells the plan's batch from every other. Steps of decoding have the same shapes, so only this
+  /// shows that a plan was updated between forward and backward.
+  std::uint64_t identity() const {
+    return is_cached() ? paged->version() : sequences->fingerprint();
+  }
 
-/// The same of `gradients.cache`, which is FP32 and apart from the cache.
-void check_cache_gradient(const Check& check, const PagedPlan& plan, const KeyValue& cache,
-                          const KeyValue& gradient, const CacheShape& shape);
+  /// Refuses a plan that cannot be appended, and a cache that does not suit it and the layer.
+  void check_suits(const Check& check, DType dtype, const CacheShape& shape) const;
+  /// Refuses a `y` that overlaps the cache.
+  void check_spared_by(const Check& check, const TensorView& y) const;
+  /// Refuses a plan or a cache other than forward's, which saved these three of its batch.
+  void check_same(const Check& check, bool was_cached, std::uint64_t saved_identity,
+                  const void* saved_keys) const;
+  /// Takes `gradients.cache`, which is absent, or FP32 and apart from the cache.
+  void check_cache_gradient(const Check& check, const KeyValue& gradient,
+                            const CacheShape& shape) const;
 
-/// Refuses a cache other than the one whose keys forward found at this address.
-void check_same_cache(const Check& check, const void* keys, const KeyValue& cache);
-
-/// Tells the plan's batch from every other, and is 0 if it has none. Steps of decoding have the
-/// same shapes, so only this shows that a plan was updated between forward and backward.
-std::int64_t batch_number(const PagedPlan& plan);
+  /// Writes the tokens' rows to the cache.
+  void append(Context& ctx, const KeyValue& rows) const;
+};
 
 /// Where one backward call sums the cache's gradient: added to the caller's FP32 tensors, or else
 /// in memory of its own.
