@@ -60,8 +60,8 @@ class ScoreTransform {
 
  private:
   // Within a relative 2e-6, and exactly ±1 far out. The error is multiplied by the cap, so a GPU's
-  // own tanh, which is good to 2^-11, would move a logit by 0.02 under a cap of 50. Near zero the
-  // quotient would cancel, so there a series takes over.
+  // own tanh, for which PTX promises only 2^-11, could move a logit by 0.02 under a cap of 50. Near
+  // zero the quotient would cancel, so there a series takes over.
   AMAXIS_SCORE_STEP static Values tanh(Values x) {
     const Values square = x * x;
     Values series = Math::multiply_add(square, Math::all(-0.0519f), Math::all(0.133290f));
