@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 # An address, perhaps a predicate, the opcode with its modifiers, and the operands.
-INSTRUCTION = re.compile(r"^\s*/\*([0-9a-f]+)\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*)", re.MULTILINE)
+INSTRUCTION = re.compile(
+    r"^\s*/\*([0-9a-f]+)\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*)", re.MULTILINE
+)
 RESOURCES = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)")
 
 
