@@ -1,4 +1,5 @@
 // Graphs as the CUDA runtime sees them: the trainer's, and those that a loop captures itself.
+#include "amaxis/core/graph.h"
 #include "emulator_fixture.h"
 #include "optim_hooks/linear_loop.h"
 #include "support/small_trainer.h"
@@ -60,6 +61,14 @@ TEST_F(EmulatedGraph, ATrainerHoldsAGraphsMemoryOnlyWhileItReplays) {
     trainer.release_graph();
     EXPECT_EQ(ctx_.stats().bytes_in_use, plain);
   }
+}
+
+TEST_F(EmulatedGraph, AStreamTellsWhetherItIsBeingCaptured) {
+  EXPECT_FALSE(is_stream_captured(stream()));
+  cudaGraphExecDestroy(capture([&] {
+    EXPECT_TRUE(is_stream_captured(stream()));
+    EXPECT_FALSE(is_stream_captured(nullptr));
+  }));
 }
 
 TEST_F(EmulatedGraph, ALoopsOwnCaptureReplaysAndKeepsItsMemory) {

@@ -131,3 +131,22 @@ def test_a_new_name_may_not_lose_an_override():
     model = nn.Sequential(*(amaxis.convert(Block(48), recipe) for _ in range(2)))
     with pytest.raises(amaxis.Error, match="several layers are called 'mix'"):
         amaxis.StepHooks(model)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_attach_clips_the_true_gradients_under_a_grad_scaler(fused):
+    def weights_after(scale):
+        model = net("current")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=fused)
+        amaxis.StepHooks(model).attach(optimizer, clip=0.5)
+        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        scaler.scale(model(batch(0))).backward()
+        scaler.step(optimizer)
+        return list(model.parameters())
+
+    torch.testing.assert_close(weights_after(1024.0), weights_after(1.0))
+
+
+def test_training_in_eval_mode_warns():
+    with pytest.warns(UserWarning, match="model.train"):
+        Run(net().eval()).train(1)

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 import torch
-from models import Run, batch, net
+from models import Run, batch, net, states_of
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import amaxis
 
@@ -90,3 +91,18 @@ def test_a_bad_path_is_refused_at_once(tmp_path):
     with pytest.raises(FileNotFoundError):
         run.hooks.log_to(tmp_path / "absent" / "log")
     assert run.train(1)
+
+
+def test_a_run_without_scaling_state_names_its_step(tmp_path):
+    for step in None, 2:
+        run = Run(net("bf16"))
+        run.hooks.log_to(tmp_path / "log", step=step)
+        run.train(3)
+    assert [line["step"] for line in lines_of(tmp_path / "log")] == [1, 2, 3, 4, 5]
+
+
+def test_making_an_optimizers_state_is_no_step(tmp_path):
+    run = Run(net())
+    run.hooks.attach(run.optimizer).log_to(tmp_path / "log")
+    get_state_dict(run.model, run.optimizer)
+    assert run.optimizer.state and not lines_of(tmp_path / "log") and not states_of(run.model)

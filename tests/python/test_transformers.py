@@ -77,7 +77,10 @@ def test_what_the_kernels_cannot_do_is_refused():
     prefix[..., :3] = 1
     suffix = torch.ones(2, 1, 12, 12).tril()
     suffix[:, :, -3:] = 1
-    for mask in holed, prefix.bool(), suffix.bool():
+    ones = torch.ones(2, 1, 12, 12, dtype=torch.bool)
+    both_ways = ones.tril(2).triu(-2)
+    ahead = both_ways, both_ways & (torch.arange(12) < 8), ones.tril(2), ones.triu()
+    for mask in holed, prefix.bool(), suffix.bool(), *ahead:
         with pytest.raises(amaxis.Error, match="the mask is not made of"):
             model(ids, attention_mask=mask)
     with pytest.raises(amaxis.Error, match="bias"):
@@ -137,7 +140,7 @@ def test_an_export_loads_in_transformers(tmp_path):
     assert not any(notes.values())
     expected = amaxis.revert(model)(tokens()).logits
     assert 0 < relative_error(loaded(tokens().to(loaded.device)).logits.cpu(), expected) < 0.05
-    with pytest.raises(amaxis.Error, match="holds"):
+    with pytest.raises(amaxis.Error, match="replaces no model"):
         amaxis.export(model, tmp_path / "fp8")
 
 

@@ -33,7 +33,7 @@ LayerOwner::LayerOwner(Recipe recipe, std::string name)
 
 std::vector<at::Tensor> LayerOwner::memory() const {
   if (use_->loan != nullptr) return use_->loan->memory();
-  return use_->last_lent ? *use_->last_lent : weights();
+  return use_->last_lent ? std::vector<at::Tensor>() : weights();
 }
 
 at::Device LayerOwner::weights_device() const {
@@ -49,7 +49,6 @@ std::shared_ptr<Layer> LayerOwner::layer(bool after_step) {
   Context& ctx = current_context(device);
   take_over(use_->last_stream, device);
   if (!tensors.empty()) follow(ctx, tensors, after_step);
-  if (after_step) use_->edits_since_step = 0;
   if (loaded_) apply(ctx, std::exchange(loaded_, std::nullopt));
   return layer_;
 }
@@ -75,6 +74,7 @@ void LayerOwner::rebind(Context& ctx, const std::vector<at::Tensor>& tensors) {
   views_ = std::move(joined.views);
   joined_ = std::move(joined.copies);
   device_ = tensors.front().device();
+  use_->needs_rebind = false;
 }
 
 void LayerOwner::release() {
@@ -91,11 +91,10 @@ void LayerOwner::follow(Context& ctx, const std::vector<at::Tensor>& tensors, bo
       !bound_.empty() && !std::ranges::equal(now, bound_, {}, &Bound::version, &Bound::version);
   // Some optimizers, such as SGD, update weights and leave their versions. Rebinding recasts.
   const bool may_have_changed = (use_->has_trained && !hooked) || now.front().version == kNoVersion;
-  const bool copies_are_stale = !joined_.empty() && (edited || after_step);
-  if (may_have_changed || copies_are_stale || has_moved(now)) rebind(ctx, tensors);
+  const bool is_stale = use_->needs_rebind || (edited && !joined_.empty());
+  if (may_have_changed || is_stale || has_moved(now)) rebind(ctx, tensors);
   bound_ = std::move(now);
   if (!edited) return;
-  if (use_->has_trained) ++use_->edits_since_step;
   for_each_part(*layer_, [&](auto& part) {
     // An edit between steps, such as a new initialisation, may not fit the old scale.
     hooked && !after_step ? part.weights_replaced(ctx) : part.weights_changed();

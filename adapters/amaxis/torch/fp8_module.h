@@ -71,7 +71,7 @@ class LayerOwner {
 
   std::optional<TensorFile> scaling_state() const;
   TensorFile initial_state(Context& ctx) const;
-  // The tensors that the layer reads. None, if they were only lent and have been taken back.
+  // The tensors that the layer reads. Lent ones are there only during their loan.
   std::vector<at::Tensor> memory() const;
   static std::vector<Bound> bound_to(const std::vector<at::Tensor>& tensors);
   bool has_moved(const std::vector<Bound>& now) const;

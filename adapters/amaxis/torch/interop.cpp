@@ -43,7 +43,8 @@ DType dtype_of(at::ScalarType type) {
 
 TensorView view_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
-  if (tensor.layout() != at::kStrided) throw Error("expected a dense tensor, got a sparse one");
+  if (tensor.layout() != at::kStrided)
+    throw Error("expected a dense tensor, got a sparse or nested one");
   if (tensor.key_set().has(c10::DispatchKey::Python))
     throw Error("expected a plain tensor, got a subclass such as DTensor");
   const auto shape_of = [](at::IntArrayRef sizes) {

@@ -115,7 +115,9 @@ StepCheck::Values StepHooks::before_step(const std::vector<at::Tensor>& gradient
   StepCheckOptions in_place = options;
   in_place.apply = true;
   in_place.counted_elsewhere = uncounted;
-  return core().before_step(context(), flat_views_of(gradients), in_place).read(context());
+  // Gradients may have been offloaded.
+  Context& ctx = gradients.empty() ? context() : current_context(gradients.front().device());
+  return core().before_step(ctx, flat_views_of(gradients), in_place).read(ctx);
 }
 
 void StepHooks::after_step() {

@@ -1,8 +1,8 @@
 """Makes FSDP2 gather weights as FP8 codes, where one scale covers a whole weight.
 
-After each step, the ranks share all weights' amaxes in one collective, and each casts its own
-shards. FSDP2 asks a shard for `fsdp_pre_all_gather` and `fsdp_post_all_gather`. They are set on the
-plain tensor, so optimizers and checkpoints see no subclass.
+Before a step's first pass, the ranks share all weights' amaxes in one collective, and each casts
+its own shards. FSDP2 asks a shard for `fsdp_pre_all_gather` and `fsdp_post_all_gather`. They are
+set on the plain tensor, so optimizers and checkpoints see no subclass.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from . import _C
 from ._gathered import GatheredWeight
 from ._layer import Layer, Place
 from ._ranks import Ranks
@@ -41,7 +42,8 @@ class _Projection:
         return [parameter._local_tensor for parameter in self.parameters]
 
     def _current_versions(self) -> list[int]:
-        return [tensor._version for tensor in (*self.parameters, *self.shards())]
+        # Not those of the shards, which one rank alone may change. All must decide alike.
+        return [_C.optimizer_steps(), *(parameter._version for parameter in self.parameters)]
 
     def is_cast(self) -> bool:
         return self.core.has_cast_shard(self.index) and self.versions == self._current_versions()
@@ -68,6 +70,9 @@ class _Extension:
         self._projection = projection
         self._position = position
 
+    def __deepcopy__(self, memo: object) -> _Extension:
+        return self
+
     def before(
         self, mesh: Any, outer_size: Any, outer_stride: Any, module: Any, mp_policy: Any
     ) -> tuple[tuple[Tensor], None]:
@@ -75,8 +80,10 @@ class _Extension:
         if projection.float_type is None:
             projection.float_type = mp_policy.param_dtype or projection.parameters[0].dtype
             self._gather.cast([projection])
-        elif not projection.is_cast():  # after a load, or an edit that the hooks did not see
+        elif not projection.is_cast():  # the pass did not begin at the model's root
             self._gather.cast_all()
+        if self._gather.cast_is_done is not None:  # FSDP2 gathers on streams of its own
+            self._gather.cast_is_done.wait()
         return (projection.codes[self._position],), None
 
     def after(
@@ -92,6 +99,8 @@ class _Extension:
 class Fp8Gather:
     def __init__(self, model: torch.nn.Module, layers: list[Layer], ranks: Ranks) -> None:
         self._ranks = ranks
+        self._was_training = False
+        self.cast_is_done: torch.cuda.Event | None = None
         uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
         self._projections = [
             projection
@@ -103,10 +112,20 @@ class Fp8Gather:
             return
         self._extend_shards(replace=True)
         root = next((each for each in model.modules() if isinstance(each, FSDPModule)), model)
-        # Loading a checkpoint or moving the model can give a parameter a new shard.
-        root.register_forward_pre_hook(lambda *_: self._extend_shards(), prepend=True)
+        root.register_forward_pre_hook(self._begin_pass, prepend=True)
 
     @torch.compiler.disable
+    def _begin_pass(self, root: torch.nn.Module, inputs: object) -> None:
+        """As with whole weights, a cast serves only the training passes of one step."""
+        self._extend_shards()  # a load or a move can give a parameter a new shard
+        trains = root.training and torch.is_grad_enabled()
+        goes_on_training, self._was_training = trains and self._was_training, trains
+        if not (goes_on_training and all(each.is_cast() for each in self._gathered())):
+            self.cast_all()
+
+    def _gathered(self) -> list[_Projection]:
+        return [each for each in self._projections if each.float_type is not None]
+
     def _extend_shards(self, replace: bool = False) -> None:
         for projection in self._projections:
             for position, place in enumerate(projection.places):
@@ -117,10 +136,11 @@ class Fp8Gather:
                     extension = _Extension(self, projection, position)
                     shard.fsdp_pre_all_gather = extension.before
                     shard.fsdp_post_all_gather = extension.after
+                    shard.__getstate__ = dict  # a saved shard goes without those two
                     projection.versions = []
 
     def cast_all(self) -> None:
-        self.cast([each for each in self._projections if each.float_type is not None])
+        self.cast(self._gathered())
 
     @torch.no_grad()
     def cast(self, projections: list[_Projection]) -> None:
@@ -137,6 +157,8 @@ class Fp8Gather:
         with torch.inference_mode(False):
             for index, projection in enumerate(projections):
                 projection.cast(rounded[projection.float_type][index : index + 1])
+        if amaxes.is_cuda:
+            self.cast_is_done = torch.cuda.current_stream().record_event()
 
 
 def _amaxes(shards: list[Tensor]) -> Tensor:
@@ -152,6 +174,14 @@ def _amaxes(shards: list[Tensor]) -> Tensor:
 
 def _is_extended(shard: Tensor) -> bool:
     return hasattr(shard, "fsdp_pre_all_gather")
+
+
+def refuse_earlier_gather(model: torch.nn.Module) -> None:
+    shards = (getattr(each, "_local_tensor", each) for each in model.parameters())
+    if any(map(_is_extended, shards)):
+        raise _C.Error(
+            "StepHooks: fp8_gather: earlier hooks have made FSDP2 gather in FP8 for good"
+        )
 
 
 def _is_sharded_by_rows(parameter: Tensor) -> bool:

@@ -46,7 +46,7 @@ class FusedMlp(Layer):
         for child, child_type in zip(self._modules.values(), self._child_types):  # noqa: B905
             if type(child) is not child_type or child._forward_hooks or child._forward_pre_hooks:
                 return False
-            if child._backward_hooks or child._backward_pre_hooks:
+            if child._backward_hooks or child._backward_pre_hooks or "forward" in child.__dict__:
                 return False
         return True
 

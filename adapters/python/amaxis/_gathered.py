@@ -40,7 +40,7 @@ class GatheredWeight(Tensor):
             return cls(weight.codes, weight.dtype)
         raise _C.Error(
             f"{func}: this weight is gathered in FP8, so only its own layer can read it; "
-            "make the hooks with fp8_gather=False"
+            "make the model's first hooks with fp8_gather=False"
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:

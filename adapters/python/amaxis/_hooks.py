@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,9 +15,9 @@ from torch.optim import Optimizer
 
 from . import _C
 from ._convert import RECIPE_ATTRIBUTE
-from ._fp8_gather import Fp8Gather
+from ._fp8_gather import Fp8Gather, refuse_earlier_gather
 from ._fused_mlp import FusedMlp
-from ._layer import Layer
+from ._layer import Layer, device_that_runs
 from ._log import Log
 from ._names import named_modules
 from ._ranks import Ranks
@@ -30,7 +31,7 @@ class StepResult(NamedTuple):
 
 
 class StepHooks:
-    """Checks and clips a step's gradients, then advances the scales and casts the new weights.
+    """Checks and clips a step's gradients, and advances the scales.
 
     Make the hooks once the model is on its device and sharded. All ranks of `group`, by default the
     world, make them and their calls together. Under FSDP2, weights with one scale are gathered in
@@ -51,6 +52,8 @@ class StepHooks:
         recipes += [layer.recipe for layer in self._layers]
         if not recipes:
             raise _C.Error("StepHooks: the model has no amaxis module; call amaxis.convert first")
+        if not fp8_gather:
+            refuse_earlier_gather(model)
         self._recipe = recipes[0]
         self._ranks = Ranks(group)
         self._log: Log | None = None
@@ -58,6 +61,8 @@ class StepHooks:
         self._verdict: StepResult | None = None
         self._attached: list[Any] = []
         self._is_stepping = False
+        self._has_stepped = False
+        self._misses_sharding = fp8_gather and not self._is_sharded()
 
         _name_apart({layer: names[layer] for layer in self._layers})
         self._mlps = [layer for layer in self._layers if isinstance(layer, FusedMlp)]
@@ -99,13 +104,15 @@ class StepHooks:
     def after_step(self, *, loss: Tensor | float | None = None) -> None:
         """The second half, for each step, skipped ones too. Without a log it does not wait."""
         self._follow_model()
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._warn_of_mistakes()
         if self._log is not None and self._log.step is None:
             self._start_log(self._log)
         if self._log is not None and self._verdict is None:  # for the log's norm
             self.before_step(self._model.parameters())
         verdict, self._verdict = self._verdict, None
         self._core.after_step()
-        self._gather.cast_all()
         if self._log is not None and verdict is not None:
             self._log.add_step(self._core, loss, *verdict)
 
@@ -127,17 +134,26 @@ class StepHooks:
             if self._is_stepping or any(map(callable, [*args[1:], *kwargs.values()])):
                 return
             parameters = _parameters_of([optimizer])
-            if self.before_step(parameters, clip).skipped:
+            # A GradScaler leaves it to a fused optimizer to divide the gradients by this.
+            grad_scale = getattr(optimizer, "grad_scale", None)
+            scale = 1.0 if grad_scale is None else float(grad_scale)
+            norm, skipped = self.before_step(parameters, clip and clip * scale)
+            self._verdict = StepResult(norm / scale, skipped)
+            if skipped:
                 # A hook cannot call the step off, but an optimizer passes over absent gradients.
                 hidden.update((each, each.grad) for each in parameters if each.grad is not None)
                 for parameter in hidden:
                     parameter.grad = None
 
-        def after(*_: Any) -> None:
+        def after(optimizer: Optimizer, *_: Any) -> None:
             while hidden:
                 parameter, gradient = hidden.popitem()
                 parameter.grad = gradient
-            if not self._is_stepping:
+            # torch.distributed.checkpoint takes such a step, only to make the optimizer's state.
+            is_idle = self._verdict == (0, False) and not any(
+                group.get("lr") for group in optimizer.param_groups
+            )
+            if not self._is_stepping and not is_idle:
                 self.after_step()
 
         self._attached = [
@@ -151,15 +167,19 @@ class StepHooks:
         while self._attached:
             self._attached.pop().remove()
 
-    def log_to(self, path: str | os.PathLike[str], health_every: int = 0) -> None:
+    def log_to(
+        self, path: str | os.PathLike[str], health_every: int = 0, *, step: int | None = None
+    ) -> None:
         """Logs each step from now on, and the health of every layer at each `health_every`th.
 
-        A run that has loaded a checkpoint goes on in the file from that step.
+        A resumed run goes on in the file after `step`, which by default is the scaling state's.
         """
         if self._log is not None:
             raise _C.Error("log_to: the hooks have a log already")
         self._follow_model()
         log = Log(Path(path), self._recipe, self._ranks, self._device)
+        if step is not None:
+            log.start_after(step)
         self._health_every = health_every
         self._measure_health()
         self._log = log
@@ -177,6 +197,19 @@ class StepHooks:
         if log.step != self._health_began_after:
             self._measure_health()
 
+    def _is_sharded(self) -> bool:
+        return any(layer._is_fsdp_managed_module for layer in self._layers)
+
+    def _warn_of_mistakes(self) -> None:
+        if self._members and not any(layer.training for layer in self._members):
+            message = "the model is in eval mode, in which no scale follows it; call model.train()"
+            warnings.warn(f"amaxis: {message}", stacklevel=4)
+        if self._misses_sharding and self._is_sharded():
+            message = (
+                "the hooks were made before the model was sharded, so it is not gathered in FP8"
+            )
+            warnings.warn(f"amaxis: {message}", stacklevel=4)
+
     def _steps_done(self) -> int:
         states = (state for layer in self._members for state in layer.scaling_state().values())
         return max((state.step for state in states), default=0)
@@ -188,7 +221,7 @@ class StepHooks:
 
     def _situation(self) -> tuple[Any, ...]:
         """The core's layers and its device follow from this."""
-        device = next((each.device for each in self._model.parameters()), torch.device("cpu"))
+        device = next(map(device_that_runs, self._model.parameters()), torch.device("cpu"))
         cores = [vars(layer).get("_core") for layer in self._layers]
         if None in cores:
             raise _C.Error("StepHooks: the model was reverted; make new hooks")
@@ -205,7 +238,7 @@ class StepHooks:
             raise _C.Error(
                 f"StepHooks: the layers are on several devices: {sorted(map(str, devices))}"
             )
-        self._device = devices.pop()
+        self._device = self._ranks.device = devices.pop()
         all_reduce = self._ranks.all_reduce if self._ranks.size > 1 else None
         cores = [layer._prepared_core() for layer in members]
         self._core = _C.Hooks(cores, self._device, all_reduce)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _C
 from ._gathered import GatheredWeight
@@ -53,6 +55,20 @@ _layer = Operator(
 )
 
 
+def device_that_runs(parameter: Tensor) -> torch.device:
+    """FSDP2 may keep a GPU's shard on the CPU. A layer on the meta device waits on the CPU."""
+    mesh = getattr(parameter, "device_mesh", None)
+    if mesh is not None and mesh.device_type == "cuda" and not parameter.is_cuda:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if parameter.is_meta else parameter.device
+
+
+@cache
+def _count_optimizer_steps() -> None:
+    """From the first layer on, so that any layer can tell when its weights may have changed."""
+    register_optimizer_step_post_hook(torch.compiler.disable(lambda *_: _C.note_optimizer_step()))
+
+
 class Layer(torch.nn.Module):
     """A module with a scaling state. `name` selects the recipe's overrides."""
 
@@ -81,6 +97,7 @@ class Layer(torch.nn.Module):
         self._handle = self._core.handle()
 
     def _new_core(self, name: str | None) -> _C.Core:
+        _count_optimizer_steps()
         return _C.Core(self._kind, self.recipe._core, name or self._kind.lower(), self._options)
 
     def _replace_core(self, name: str | None, state: Tensor | None) -> None:
@@ -115,9 +132,8 @@ class Layer(torch.nn.Module):
 
     def _layout(self) -> tuple[list[list[int] | None], torch.device]:
         weights = self._weights()
-        device = next(each.device for each in weights if each is not None)
         shapes = [None if each is None else list(each.shape) for each in weights]
-        return shapes, torch.device("cpu") if device.type == "meta" else device
+        return shapes, device_that_runs(next(each for each in weights if each is not None))
 
     def _prepared_core(self) -> _C.Core:
         """With its scaling state on the parameters' device, even if it has never run."""
@@ -133,6 +149,11 @@ class Layer(torch.nn.Module):
 
     def get_extra_state(self) -> Tensor:
         return self._prepared_core().save_state()
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """For loaders that look each key of a state dict up as an attribute."""
+        return self.get_extra_state()
 
     def set_extra_state(self, state: object) -> None:
         # torch.distributed.checkpoint puts a placeholder where a state dict has no entry.

@@ -58,6 +58,8 @@ def _as_causal(begin: Tensor, end: Tensor, sees_any: Tensor, keys: int) -> Packi
     """Each query sees up to its own key. One that does not see that is padding."""
     queries = torch.arange(begin.size(1))
     own_end = queries + (end - queries)[sees_any].max()
+    if own_end[-1] > keys:  # queries see ahead, as in a window to both sides
+        return None
     is_real = sees_any & (end == own_end)
     # Padding may see the last real key before it. Any other short sight is another kind of mask.
     last_real_end = (end * is_real).cummax(1).values

@@ -17,6 +17,9 @@ from . import _C
 
 Inputs = Sequence[Tensor | None]
 
+#: A replay would skip what the host decides in each call, and tapes hold memory that it cannot see.
+TAGS = (torch.Tag.cudagraph_unsafe,)
+
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -31,7 +34,7 @@ def _spread(values: Sequence[Any], places: Sequence[bool]) -> list[Any]:
     return [next(remaining) if is_taken else None for is_taken in places]
 
 
-@torch.library.custom_op("amaxis::backward", mutates_args=())
+@torch.library.custom_op("amaxis::backward", mutates_args=(), tags=TAGS)
 def _backward(
     upstream: list[Tensor],
     tape: Tensor,
@@ -95,7 +98,11 @@ class Operator:
         self._rereads_result = rereads_result
         arguments = f"Tensor[] inputs, bool[] present, bool[] wanted, bool grad_mode, {options}"
         self._definition = torch.library.custom_op(
-            f"amaxis::{name}", self._record, mutates_args=(), schema=f"({arguments}) -> Tensor[]"
+            f"amaxis::{name}",
+            self._record,
+            mutates_args=(),
+            tags=TAGS,
+            schema=f"({arguments}) -> Tensor[]",
         )
         self._definition.register_fake(self._fake)
         self._definition.register_autograd(self._differentiate, setup_context=self._save)

@@ -19,11 +19,16 @@ class Ranks:
         if self.rank < 0:
             raise _C.Error("StepHooks: group: this rank is not in it")
         self._group = group
+        #: Where the collectives run. NCCL cannot reduce the norm of offloaded gradients in place.
+        self.device = torch.device("cpu")
 
     def all_reduce(self, values: Tensor, takes_max: bool) -> None:
         if self.size > 1:
             operation = dist.ReduceOp.MAX if takes_max else dist.ReduceOp.SUM
-            dist.all_reduce(values, operation, self._group)
+            staged = values.to(self.device)
+            dist.all_reduce(staged, operation, self._group)
+            if staged is not values:
+                values.copy_(staged)
 
     @torch.no_grad()
     def local_gradients(self, parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from . import _C, functional
 from ._masks import packing_of
-from ._operator import fake_handle
+from ._operator import TAGS, fake_handle
 
 # A model gives one mask to all its layers, and reading it waits for the device.
 _known_masks = WeakIdKeyDictionary()
@@ -30,7 +30,9 @@ def _new_visibility(mask: Tensor, batch: int) -> Tensor:
 
 
 # A compiled graph refills a mask's memory unseen, and itself merges the layers' equal calls.
-_traced_visibility = torch.library.custom_op("amaxis::visibility", _new_visibility, mutates_args=())
+_traced_visibility = torch.library.custom_op(
+    "amaxis::visibility", _new_visibility, mutates_args=(), tags=TAGS
+)
 _traced_visibility.register_fake(lambda mask, batch: fake_handle())
 
 

@@ -22,7 +22,7 @@ class StepHooksCallback(TrainerCallback):
         self.on_train_end(args, state, control)  # of a run that was interrupted
         self.hooks = StepHooks(parts["model"]).attach(parts["optimizer"])
         if self._log is not None:
-            self.hooks.log_to(self._log, self._health_every)
+            self.hooks.log_to(self._log, self._health_every, step=state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self.hooks is not None:

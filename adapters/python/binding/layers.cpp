@@ -2,13 +2,18 @@
 
 #include "layers.h"
 
+#include <atomic>
+
 #include "amaxis/torch/internal/loan.h"
 #include "amaxis/torch/torch.h"
 
 namespace amaxis::python {
 namespace {
 
-constexpr std::int64_t kEditsBeforeWarning = 16;
+constexpr std::int64_t kStepsBeforeWarning = 16;
+
+// Of all optimizers, since a fused one leaves its parameters' versions as they are.
+std::atomic<std::int64_t> optimizer_steps = 0;
 
 using Shapes = std::vector<std::optional<std::vector<std::int64_t>>>;
 
@@ -69,11 +74,22 @@ py::dict read_state(Core& core) {
   return by_name;
 }
 
-// True once, when a layer's weights keep changing while nothing advances its delayed scales.
+// A cast serves only the training passes of one step under hooks. Nothing tells when other code
+// edits `.data`, as it does to merge LoRA's adapters or to average weights.
+void follow_steps(Core& core, bool training) {
+  nn::LayerUse& use = *nn::LayerUse::of(*core.any.owner);
+  const std::int64_t steps = optimizer_steps;
+  const bool has_stepped = std::exchange(core.optimizer_steps, steps) != steps;
+  const bool trains = training && nn::in_grad_mode();
+  const bool goes_on_training = std::exchange(core.was_training, trains) && trains;
+  if (has_stepped || !goes_on_training || use.hooks.expired()) use.needs_rebind = true;
+  if (has_stepped && use.has_trained) ++core.steps_without_hooks;
+}
+
+// True once, when optimizers keep stepping while nothing advances a layer's delayed scales.
 bool has_just_missed_hooks(Core& core) {
-  std::int64_t& edits = nn::LayerUse::of(*core.any.owner)->edits_since_step;
-  if (edits != kEditsBeforeWarning) return false;
-  ++edits;
+  if (core.steps_without_hooks != kStepsBeforeWarning) return false;
+  ++core.steps_without_hooks;
   return std::ranges::any_of(core.state.read(), [](const SavedLayer& layer) {
     return layer.recipe.scaling == Scaling::delayed;
   });
@@ -93,13 +109,14 @@ Tensors on_loan(const OptionalTensors& inputs, const OptionalTensors& codes,
     const nn::Loan loan({core->any.owner, tensors_of(codes), is_transient},
                         {given.begin() + 1, given.end()});
     core->any.module->train(training);
+    follow_steps(*core, training);
     result = call(*core, given.front());
     loan.remember();
     core->has_run = true;
     warns = has_just_missed_hooks(*core);
   }
   const char* const warning =
-      "amaxis: the weights have changed 16 times, and their delayed scales have not advanced; "
+      "amaxis: an optimizer has taken 16 steps, and the delayed scales have not advanced; "
       "step through amaxis.StepHooks, or pass amaxis.trainer.StepHooksCallback to a Trainer";
   if (warns && PyErr_WarnEx(PyExc_RuntimeWarning, warning, 1) != 0) throw py::error_already_set();
   return {result};
@@ -178,6 +195,8 @@ void bind_layers(py::module_& module) {
             module_of<nn::MoeImpl>(core).set_choice_bias(bias);
           },
           WithoutGil());
+  module.def("note_optimizer_step", [] { ++optimizer_steps; });
+  module.def("optimizer_steps", [] { return optimizer_steps.load(); });
   module.def("layer", &run_forward);
   module.def("linear_cross_entropy", &run_head);
 }

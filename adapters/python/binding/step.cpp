@@ -4,6 +4,7 @@
 
 #include "amaxis/fp8/export_model.h"
 #include "amaxis/optim_hooks/training_log.h"
+#include "amaxis/torch/internal/loan.h"
 #include "amaxis/torch/step_hooks.h"
 #include "layers.h"
 
@@ -25,6 +26,7 @@ RankGroup ranks_of(const py::object& all_reduce) {
 }
 
 struct Hooks {
+  std::vector<std::shared_ptr<Core>> cores;
   RankGroup ranks;
   nn::StepHooks hooks;
   bool measures_health = false;
@@ -39,7 +41,7 @@ std::unique_ptr<Hooks> make_hooks(const std::vector<std::shared_ptr<Core>>& core
     owners.push_back(core->any.owner);
   }
   const py::gil_scoped_release without_gil;
-  return std::make_unique<Hooks>(Hooks{ranks, nn::StepHooks(owners, device, {{ranks}})});
+  return std::make_unique<Hooks>(Hooks{cores, ranks, nn::StepHooks(owners, device, {{ranks}})});
 }
 
 std::pair<float, bool> before_step(Hooks& self, const Tensors& gradients,
@@ -47,6 +49,14 @@ std::pair<float, bool> before_step(Hooks& self, const Tensors& gradients,
   const StepCheck::Values verdict =
       self.hooks.before_step(gradients, {.clip = clip, .group = self.ranks}, counted_elsewhere);
   return {verdict.norm, verdict.skip};
+}
+
+void after_step(Hooks& self) {
+  for (const std::shared_ptr<Core>& core : self.cores) {
+    nn::Loan::end_step(*core->any.owner);
+    core->steps_without_hooks = 0;
+  }
+  self.hooks.after_step();
 }
 
 void measure_health(Hooks& self, std::int64_t every) {
@@ -86,8 +96,7 @@ void bind_step(py::module_& module) {
   py::class_<Hooks>(module, "Hooks")
       .def(py::init(&make_hooks))
       .def("before_step", &before_step, WithoutGil())
-      .def(
-          "after_step", [](Hooks& self) { self.hooks.after_step(); }, WithoutGil())
+      .def("after_step", &after_step, WithoutGil())
       .def("measure_health", &measure_health, WithoutGil());
   py::class_<TrainingLog>(module, "Log")
       .def(py::init([](const std::filesystem::path& path, const Recipe& recipe,

@@ -2,11 +2,13 @@
 
 #include <utility>
 
+#include "amaxis/core/internal/config.h"
 #include "amaxis/core/internal/context_claim.h"
 #include "amaxis/core/internal/context_impl.h"
 #include "amaxis/core/internal/fail.h"
 #include "amaxis/core/internal/graph_runtime.h"
 #include "amaxis/core/internal/profile_range.h"
+#include "amaxis/core/internal/stream_capture.h"
 
 namespace amaxis {
 namespace {
@@ -89,6 +91,14 @@ void Graph::replay(Context& ctx) {
   }
   impl_->executable->launch();
   impl_->recording.after_replay(ctx);
+}
+
+bool is_stream_captured([[maybe_unused]] void* stream) {
+#if AMAXIS_WITH_CUDA
+  return cuda::is_handle_captured(stream);
+#else
+  return false;
+#endif
 }
 
 }  // namespace amaxis

@@ -41,4 +41,7 @@ class AMAXIS_API Graph {
   std::unique_ptr<Impl> impl_;
 };
 
+/// Whether a graph is being captured on this `cudaStream_t`, by anyone.
+AMAXIS_API bool is_stream_captured(void* stream);
+
 }  // namespace amaxis

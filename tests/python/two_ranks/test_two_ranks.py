@@ -199,13 +199,37 @@ def test_a_meta_model_takes_a_whole_state_dict_from_the_first_rank(has_state):
     assert types == {torch.float8_e4m3fn}
 
 
-def test_an_edit_between_steps_is_gathered():
-    runs = [run_on_ranks(sharded(net("current")), fp8_gather=each) for each in (True, False)]
-    for run in runs:
-        run.train(1)
-        with torch.no_grad():
-            run.model.blocks[0].mix.weight.mul_(3)
-    assert runs[0].train(2) == runs[1].train(2)
+def test_edits_are_gathered_even_if_one_rank_makes_them_unseen():
+    def losses_with(fp8_gather):
+        run = run_on_ranks(sharded(net("current")), fp8_gather=fp8_gather)
+        weight, losses = run.model.blocks[0].mix.weight, run.train(1)
+        for evaluates in False, True, True:
+            with torch.no_grad():
+                weight.to_local().data.mul_(1 + RANK)
+            with torch.set_grad_enabled(not evaluates):
+                losses += [run.model(own_half(0, "cpu")).item()] if evaluates else run.train(1)
+        return losses
+
+    assert losses_with(fp8_gather=True) == losses_with(fp8_gather=False)
+
+
+def test_the_parameters_can_be_copied_and_saved():
+    run = run_on_ranks(sharded(net()))
+    run.train(1)
+    weight = run.model.blocks[0].mix.weight
+    torch.save(weight, FOLDER / f"weight{RANK}")
+    for twin in copy.deepcopy(weight), torch.load(FOLDER / f"weight{RANK}", weights_only=False):
+        assert torch.equal(twin.to_local(), weight.to_local())
+    with pytest.raises(amaxis.Error, match="earlier hooks"):
+        amaxis.StepHooks(run.model, fp8_gather=False)
+
+
+def test_early_hooks_warn():
+    model = net()
+    hooks = amaxis.StepHooks(model)
+    sharded(model)(own_half(0, "cpu")).backward()
+    with pytest.warns(UserWarning, match="before the model was sharded"):
+        hooks.step(torch.optim.SGD(model.parameters(), lr=0.1))
 
 
 def test_late_hooks_warn_and_gather_floats():

@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mul.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "amaxis/core/error.h"
@@ -14,6 +15,16 @@ namespace amaxis::nn {
 namespace {
 
 using torch::autograd::AutogradContext;
+
+// A tracer would record the results' allocation, and nothing that fills them.
+void refuse_tracing() {
+  using c10::impl::TorchDispatchModeKey;
+  if (Recorder::current() != nullptr) return;
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) ||
+      c10::impl::TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY)) {
+    throw Error("jit.trace and make_fx cannot follow amaxis's kernels; torch.compile can");
+  }
+}
 
 struct Request {
   const Tensors* inputs;
@@ -77,6 +88,7 @@ bool needs_gradients(const Tensors& inputs) {
 
 Tensors differentiable(const Tensors& inputs,
                        const std::function<ForwardResult(Context&)>& forward) {
+  refuse_tracing();
   if (!needs_gradients(inputs)) return forward(current_context(inputs.front().device())).outputs;
   if (Recorder* const recorder = Recorder::current()) {
     ForwardResult result = forward(current_context(inputs.front().device()));
@@ -111,7 +123,8 @@ at::Tensor autocast(const at::Tensor& tensor) {
 
 at::Tensor with_contiguous_last_axis(const at::Tensor& tensor) {
   if (!tensor.defined()) throw Error("expected a tensor, got an undefined one");
-  if (tensor.layout() != at::kStrided) throw Error("expected a dense tensor, got a sparse one");
+  if (tensor.layout() != at::kStrided)
+    throw Error("expected a dense tensor, got a sparse or nested one");
   if (tensor.dim() == 0) throw Error("expected a tensor with axes, got a scalar");
   return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
 }

@@ -16,12 +16,12 @@ struct LayerUse {
   std::weak_ptr<const void> hooks;  // alive while a StepHooks recasts the weights at each step
   bool has_trained = false;
   std::optional<c10::Stream> last_stream;  // which the next one to use the layer waits for
-  std::int64_t edits_since_step = 0;       // changes of the weights that no hooks have followed
   std::vector<std::size_t> lower_halves;   // as for `join_weights`
 
   // For a module whose parameters live elsewhere. See `Loan`.
   const Loan* loan = nullptr;
-  std::optional<std::vector<at::Tensor>> last_lent;  // what the hooks cast; empty once released
+  std::optional<std::vector<at::Tensor>> last_lent;  // for their versions; empty once released
+  bool needs_rebind = false;                         // which makes the next call cast the weights
 };
 
 }  // namespace amaxis::nn

@@ -35,12 +35,23 @@ void Loan::remember() const {
 void Loan::bind_again() const {
   LayerOwner& owner = *terms_.owner;
   std::vector<LayerOwner::Bound> now = LayerOwner::bound_to(memory_);
-  if (!owner.has_moved(now)) return;
+  if (!owner.has_moved(now) && !use_.needs_rebind) return;
   owner.rebind(current_context(memory_.front().device()), memory_);
   for (std::size_t i = 0; i < owner.bound_.size(); ++i) {
     now[i].version = owner.bound_[i].version;
   }
   owner.bound_ = std::move(now);
+}
+
+void Loan::end_step(LayerOwner& owner) {
+  LayerUse& use = *LayerUse::of(owner);
+  const std::scoped_lock lock(use.mutex);
+  const Tensors aliases = use.last_lent.value_or(Tensors());
+  owner.release();
+  // The changes so far are the optimizer's, and a later one may not fit the weight's scale.
+  owner.bound_ = LayerOwner::bound_to(aliases);
+  use.last_lent = aliases;
+  use.needs_rebind = true;
 }
 
 void Loan::take_back(LayerOwner& owner) {

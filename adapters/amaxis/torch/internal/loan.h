@@ -31,13 +31,16 @@ class Loan {
   const Tensors& parameters() const { return parameters_; }
   const Tensors& memory() const { return memory_; }
 
-  /// For a forward pass: the hooks will go on reading these weights, unless they are transient.
+  /// For a forward pass: `end_step` will read these weights' versions, unless they are transient.
   void remember() const;
   /// For a backward pass: points the layer at them, and takes no note of their versions.
   void bind_again() const;
 
   /// Lets go of the weights that were lent last, and of their casts.
   static void take_back(LayerOwner& owner);
+  /// Comes before the hooks' `after_step`, and leaves the cast to the next call. Python code often
+  /// edits weights after a step through `.data`, which their versions do not show.
+  static void end_step(LayerOwner& owner);
 
  private:
   LoanTerms terms_;

@@ -83,7 +83,14 @@ void OwnerState::reset() {
 
 void OwnerState::follow_saved_tensor() {
   const std::scoped_lock lock(owner_.use_->mutex);
-  if (saved_.defined() && saved_._version() != saved_version_) load(at::Tensor(saved_));
+  if (!saved_.defined() || saved_._version() == saved_version_) return;
+  try {
+    load(at::Tensor(saved_));
+  } catch (const Error& error) {  // as after a moving average of a whole state dict
+    TORCH_WARN_ONCE("amaxis: layer '", owner_.layer_name_,
+                    "' keeps its scaling state, as what was ",
+                    "written to its _extra_state is none: ", error.what());
+  }
 }
 
 }  // namespace amaxis::nn

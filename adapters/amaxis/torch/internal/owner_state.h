@@ -26,7 +26,7 @@ class OwnerState {
   void reset();
 
   /// A state dict's tensors alias the model, and some loaders just write to them. So if the latest
-  /// result of `save` has been written to, this loads it.
+  /// result of `save` has been written to, this loads it, unless it is no longer a state.
   void follow_saved_tensor();
 
  private:

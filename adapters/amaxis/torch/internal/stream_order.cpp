@@ -9,6 +9,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "amaxis/core/graph.h"
+
 namespace amaxis::nn {
 namespace {
 
@@ -86,9 +88,19 @@ class StreamAllocator final : public Allocator {
   std::unordered_map<void*, Block> blocks_;
 };
 
+// A template, because the streams of torch 2.11 cannot tell.
+template <typename Stream>
+bool is_being_captured(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    return stream.device().is_cuda() && is_stream_captured(stream.native_handle());
+  }
+}
+
 void wait_for(const c10::Stream& earlier, const c10::Stream& later) {
   // CUDA allows no wait into or out of a capture. The loop orders those itself.
-  if (earlier.is_capturing() != later.is_capturing()) return;
+  if (is_being_captured(earlier) != is_being_captured(later)) return;
   // A module that moves takes its state along through the host.
   if (earlier.device() != later.device()) return earlier.synchronize();
   c10::Event queued(earlier.device_type());

@@ -6,6 +6,7 @@
 #include "amaxis/core/cuda/device.h"
 #include "amaxis/core/internal/context_access.h"
 #include "amaxis/core/internal/fail.h"
+#include "amaxis/core/internal/stream_capture.h"
 
 namespace amaxis::cuda {
 namespace {
@@ -96,6 +97,10 @@ bool is_captured(cudaStream_t stream) noexcept {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   return !is_legacy(stream) && succeeded(cudaStreamIsCapturing(stream, &status)) &&
          status != cudaStreamCaptureStatusNone;
+}
+
+bool is_handle_captured(void* stream) {
+  return is_captured(static_cast<cudaStream_t>(stream));
 }
 
 // CUDA refuses this question exactly then, and leaves the capture valid.
