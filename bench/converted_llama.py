@@ -1,6 +1,6 @@
 """Times the Python package: a step of a converted Llama beside torchao's, and a call's host time.
 
-Usage: converted_llama.py [--device cuda] [--float32] [--small]
+Usage: converted_llama.py [--device cuda] [--float32] [--rounds N] [--small]
 Needs the package, transformers and torchao.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import transformers
@@ -114,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=TARGETS, default="cpu")
     parser.add_argument("--float32", action="store_true", help="leave out BF16 autocast")
+    parser.add_argument("--rounds", type=int, default=1, help="turns of each side")
     parser.add_argument("--small", action="store_true", help="only show that everything runs")
     args = parser.parse_args()
     names = ("width", "hidden", "heads", "blocks", "batch", "length")
@@ -132,13 +134,18 @@ def main() -> None:
         ("delayed", "sdpa", False),
     ]
     variants += [("delayed", "amaxis", True)] if args.device == "cuda" else []
-    ours = {}
+    sides = {}
     for recipe, attention, compiles in variants:
         name = f"{recipe}, {attention} attention{', compiled' if compiles else ''}"
-        ours[name] = time_ours(job, casts, recipe, attention, compiles)
-        print(f"{name:40}{ours[name]:10.1f} ms", flush=True)
-    peer, target = time_torchao(job, casts), TARGETS[args.device]
-    print(f"{'torchao':40}{peer:10.1f} ms")
+        sides[name] = partial(time_ours, job, casts, recipe, attention, compiles)
+    sides["torchao"] = partial(time_torchao, job, casts)
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(args.rounds):
+        for name, side in sides.items():
+            times[name].append(side())
+            print(f"{name:40}{times[name][-1]:10.1f} ms", flush=True)
+    ours = {name: statistics.median(each) for name, each in times.items()}
+    peer, target = ours.pop("torchao"), TARGETS[args.device]
     for name, ms in ours.items():
         verdict = "met" if peer / ms >= target else "missed"
         print(f"{name:40}{peer / ms:10.2f}x  target {target}x  {verdict}")

@@ -69,7 +69,7 @@ def batch(step, device="cpu", rows=16):
 class Run:
     def __init__(self, model, forward=None, data=batch, **hook_options):
         self.model = model
-        self.forward = forward or model
+        self.forward = model if forward is None else forward
         self.data = data
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         self.hooks = amaxis.StepHooks(model, **hook_options)

@@ -10,7 +10,8 @@ from models import llama
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pytorch" / "finetune.py"
 
 
-def test_it_fine_tunes_on_two_ranks_and_ends_in_a_report_and_an_export(tmp_path):
+def test_it_fine_tunes_on_two_ranks_and_ends_in_a_report_and_an_export(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # two ranks cannot share a GPU
     words = {f"w{number}": number for number in range(96)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -33,4 +34,4 @@ def test_it_fine_tunes_on_two_ranks_and_ends_in_a_report_and_an_export(tmp_path)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "fp8")
     reread = transformers.AutoTokenizer.from_pretrained(tmp_path / "out" / "fp8")
     prompt = reread("w1 w2 w3", return_tensors="pt").input_ids
-    assert tuned(prompt).logits[0].argmax(-1).tolist() == [2, 3, 4]
+    assert tuned(prompt.to(tuned.device)).logits[0].argmax(-1).tolist() == [2, 3, 4]

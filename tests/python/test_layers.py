@@ -38,7 +38,7 @@ LAYERS = {
 
 def loss_of(layer, x, forward=None):
     """x is [2, 10, 32]."""
-    forward = forward or layer
+    forward = layer if forward is None else forward
     if isinstance(layer, nn.LinearCrossEntropy):
         return forward(x, torch.arange(20, device=x.device).view(2, 10), z_loss=1e-3)
     if isinstance(layer, nn.GroupedLinear):

@@ -278,8 +278,15 @@ BlockedProduct::BlockedProduct(Context& ctx, const MatmulJob& largest, const Blo
   const std::int64_t depth = blocking.slab_depth;
   const std::int64_t columns = largest_task.columns;
   const std::int64_t strips = largest.k <= depth ? 1 : count_strips(largest_task, layout, blocking);
-  left_ = per_worker(layout.left_size(blocking.packed_rows, depth));
-  right_ = per_worker(layout.right_size(columns, depth));
+  // A small product takes little, as an allocator that does not cache would dominate its time.
+  // AMX's slabs follow k already.
+  const bool shrinks = !layout.is_amx();
+  const std::int64_t rows =
+      shrinks ? std::min(blocking.packed_rows, largest_task.rows) : blocking.packed_rows;
+  const std::int64_t packed_depth =
+      shrinks ? std::min(depth, round_up(largest.k + 1, 2 * layout.lanes)) : depth;
+  left_ = per_worker(layout.left_size(rows, packed_depth));
+  right_ = per_worker(layout.right_size(columns, packed_depth));
   sums_ = per_worker(strips * layout.strip_rows() * sums_stride_);
   column_scales_ = per_worker(scales_sums_by_run(largest) ? depth / kRun * columns : 0);
   exponent_lines_ =
