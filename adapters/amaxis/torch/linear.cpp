@@ -35,8 +35,7 @@ void LinearImpl::bind(Context& ctx, std::span<const TensorView> views,
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
-  return run_layer({*this, is_training(), options_.out_features()}, x,
-                   forward_of<amaxis::Linear>());
+  return run_layer({*this, is_training(), weight.size(0)}, x, forward_of<amaxis::Linear>());
 }
 
 }  // namespace amaxis::nn

@@ -1,5 +1,6 @@
 """FP8 training for PyTorch models. See docs/python.md."""
 
+import warnings
 from importlib.util import find_spec
 
 from . import _torch_version  # noqa: F401 (it must come before the extension)
@@ -32,4 +33,9 @@ __all__ = [
 ]
 
 if find_spec("transformers") is not None:
-    from . import _transformers_attention  # noqa: F401 (it registers "amaxis")
+    try:
+        from . import _transformers_attention  # noqa: F401 (it registers "amaxis")
+    except ImportError as error:  # an old version, which need not stop the rest
+        warnings.warn(
+            f"amaxis: its attention is not registered with transformers: {error}", stacklevel=2
+        )

@@ -30,7 +30,7 @@ std::vector<std::optional<std::pair<std::string, at::Tensor>>> take_parameters(C
     for (const auto& entry : core.any.module->named_parameters()) {
       if (!weight.defined() || !entry.value().is_same(weight)) continue;
       taken.back().emplace(entry.key(), weight.variable_data());
-      weight.set_data(at::empty({0}, weight.options()));
+      weight.set_data(at::empty({weight.size(0), 0}, weight.options()));  // a Linear reads its rows
     }
   }
   return taken;
