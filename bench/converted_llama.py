@@ -16,10 +16,10 @@ from peer_job import BF16, Job
 
 import amaxis
 
-#: The width, the MLP's hidden size, the heads, the blocks, the batch and the length.
+#: As in `amaxis bench train_step`: width, hidden size, heads, blocks, batch and length.
 SIZES = {
     "cuda": (4096, 12288, 32, 4, 8, 2048),
-    "cpu": (512, 1536, 8, 2, 2, 256),
+    "cpu": (256, 768, 4, 4, 8, 256),
     "small": (64, 128, 2, 1, 2, 16),
 }
 VOCABULARY = 256

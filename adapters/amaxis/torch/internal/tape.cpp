@@ -33,7 +33,7 @@ Tensors Tape::run(const Tensors& saved, const Tensors& upstream, const GradientT
   for (std::size_t i = 0; i < std::min(types.size(), inputs.size()); ++i) {
     const std::optional<Input>& input = inputs[i];
     const std::optional<at::ScalarType>& type = types[i];
-    if (input && type) gradients[i] = at::empty(input->sizes, input->options.dtype(*type));
+    if (input && type) gradients[i] = at::empty(input->sizes, input->options.dtype(type));
   }
   backward({current_context(upstream.front().device()), saved, upstream, gradients});
   return gradients;
