@@ -84,6 +84,7 @@ pack() {
   pack_program "$build/bin/amaxis-tests$suffix" amaxis-tests
   pack_package
   pack_files
+  (cd "$folder" && tar -czf programs.tar.gz --remove-files bin lib)
 
   size=$(du -sm --apparent-size "$folder" | cut -f 1)
   if [[ -n $suffix ]]; then

@@ -156,6 +156,7 @@ run() {
   folder=$here
   [[ -f $folder/COMMIT ]] || folder=$(dirname "$here")/gpu-check
   [[ -f $folder/COMMIT ]] || { echo "nothing is packed in $folder: run 'pack' first" >&2 && exit 1; }
+  [[ -d $folder/bin ]] || tar -xzf "$folder/programs.tar.gz" -C "$folder"
   slowdown=1
   [[ ! -f $folder/EMULATED ]] || slowdown=20
 
