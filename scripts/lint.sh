@@ -34,7 +34,7 @@ lint clang-format '\.(h|cpp|cu|cuh)$' clang-format-19 --dry-run --Werror
 lint shellcheck '\.sh$|^\.ci/run$' shellcheck --external-sources
 lint "ruff format" '\.pyi?$' "$venv/bin/ruff" format --diff --quiet
 lint ruff '\.pyi?$' "$venv/bin/ruff" check --quiet
-lint mypy '^(adapters|bench|examples|scripts|src|tools)/.*\.pyi?$' "$venv/bin/mypy" --no-error-summary
+lint mypy '^(adapters|bench|cmake|examples|scripts|src|tools)/.*\.pyi?$' "$venv/bin/mypy" --no-error-summary
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1 # huge pages save clang-tidy a tenth of its time
 lint clang-tidy '\.(cpp|cu)$' "$venv/bin/python" scripts/tidy.py "$build"
 
