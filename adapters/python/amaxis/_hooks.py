@@ -177,7 +177,7 @@ class StepHooks:
         if self._log is not None:
             raise _C.Error("log_to: the hooks have a log already")
         self._follow_model()
-        log = Log(Path(path), self._recipe, self._ranks, self._device)
+        log = Log(Path(path), self._recipe, self._ranks)
         if step is not None:
             log.start_after(step)
         self._health_every = health_every
@@ -238,10 +238,10 @@ class StepHooks:
             raise _C.Error(
                 f"StepHooks: the layers are on several devices: {sorted(map(str, devices))}"
             )
-        self._device = self._ranks.device = devices.pop()
+        self._ranks.device = devices.pop()
         all_reduce = self._ranks.all_reduce if self._ranks.size > 1 else None
         cores = [layer._prepared_core() for layer in members]
-        self._core = _C.Hooks(cores, self._device, all_reduce)
+        self._core = _C.Hooks(cores, self._ranks.device, all_reduce)
         self._members, self._made_for = members, situation
 
     def _follow_model(self) -> None:
@@ -249,7 +249,7 @@ class StepHooks:
             return
         self._make_core()
         if self._log is not None:
-            self._log.tap.totals = self._log.tap.totals.to(self._device)
+            self._log.tap.totals = self._log.tap.totals.to(self._ranks.device)
             self._measure_health()
 
 

@@ -100,14 +100,13 @@ class Layer(torch.nn.Module):
         _count_optimizer_steps()
         return _C.Core(self._kind, self.recipe._core, name or self._kind.lower(), self._options)
 
-    def _replace_core(self, name: str | None, state: Tensor | None) -> None:
+    def _replace_core(self, name: str | None, state: Tensor) -> None:
         with torch.random.fork_rng(devices=[]):
             self._core = self._new_core(name)
         self._core.take_parameters()
         self._handle = self._core.handle()
         self.layer_name = name
-        if state is not None:
-            self.set_extra_state(state)
+        self.set_extra_state(state)
 
     def _weights(self) -> list[Tensor | None]:
         """In the order in which the core takes them. The first is never None."""

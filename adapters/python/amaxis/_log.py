@@ -38,10 +38,10 @@ class LossTap:
 class Log:
     """All ranks make its calls, and the first writes."""
 
-    def __init__(self, path: Path, recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, path: Path, recipe: Recipe, ranks: Ranks) -> None:
         if ranks.rank == 0:
             path.open("a").close()  # refuses a bad path now, and not after the first step
-        self.tap = LossTap(device)
+        self.tap = LossTap(ranks.device)
         self.step: int | None = None
         self._path = path
         self._recipe = recipe
